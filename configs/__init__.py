@@ -1,0 +1,1 @@
+"""The typed config schema, its loader and the shipped presets."""

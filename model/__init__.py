@@ -1,0 +1,1 @@
+"""Parameters, the forward and backward passes, generation and model files."""

@@ -1,0 +1,1 @@
+"""What the training loop needs beside the model and the data."""
