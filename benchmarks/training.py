@@ -1,0 +1,82 @@
+"""Times `plait train` and the PyTorch peer in turn, each as its own process, and prints a table of ratios."""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.shapes import Shape, parse_shape
+
+PLAIT = [sys.executable, "-m", "plait"]
+INTERVALS = 12
+
+
+def run(command: list[str]) -> tuple[str, float]:
+    """A command's output and its peak resident MiB."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=out, stderr=err).pid, 0)
+        out.seek(0)
+        err.seek(0)
+        if status:
+            sys.exit(f"{' '.join(command)} failed:\n{err.read()}")
+        return out.read(), usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def time_peer(shape: Shape, mode: str, device: str, seconds: float) -> dict[str, float]:
+    command = [sys.executable, "-m", "benchmarks.peer", str(shape), mode, f"--device={device}", f"--seconds={seconds}"]
+    output, resident = run(command)
+    return {"peak_mib": resident} | json.loads(output)
+
+
+def time_plait(shape: Shape, precision: str, device: str, steps: int) -> dict[str, float]:
+    """The median speed between the lines of metrics.jsonl, on random tokens."""
+    every = max(1, steps // INTERVALS)
+    with tempfile.TemporaryDirectory() as folder:
+        tokens, out = Path(folder, "tokens.npy"), Path(folder, "run")
+        np.save(tokens, np.random.default_rng(0).integers(shape.vocab, size=2_000_000, dtype=np.uint16))
+        flags = [*shape.flags(), "--device", device, "--precision", precision, "--optim.name", "adamw"]
+        length = ["--train.steps", str(max(steps, 5)), "--train.log_every", str(every)]
+        data = ["--data", str(tokens), "--data.val_fraction", "0"]
+        _, peak = run([*PLAIT, "train", *flags, *length, *data, "--out", str(out)])
+        lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    if device != "cpu":
+        peak = json.loads(run([*PLAIT, "bench", *flags, "--json"])[0])["peak_mib"]
+    speeds = [(b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in itertools.pairwise(lines)]
+    return {"tokens_per_s": statistics.median(speeds), "peak_mib": peak}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="+", help=parse_shape.__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precision", default="bf16", choices=["bf16", "fp32"])
+    parser.add_argument("--modes", nargs="+", help="the peer's modes, of which the fastest counts")
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--rounds", type=int, default=1, help="alternations; each side's best counts")
+    args = parser.parse_args()
+    modes = args.modes or ["graph-bf16" if args.device == "cuda" else f"compile-{args.precision}"]
+    print("| shape | plait tokens/s | PyTorch tokens/s | ratio | plait MiB | PyTorch MiB |\n" + "| --- " * 6 + "|")
+    for name in args.shapes:
+        shape, ours, theirs = parse_shape(name), [], []
+        for _ in range(args.rounds):
+            theirs += [time_peer(shape, mode, args.device, args.seconds) for mode in modes]
+            steps = round(2 * args.seconds * theirs[-1]["tokens_per_s"] / (shape.batch * shape.seq))
+            ours.append(time_plait(shape, args.precision, args.device, steps))
+        plait, peer = (max(side, key=lambda found: found["tokens_per_s"]) for side in (ours, theirs))
+        print(
+            f"| {shape if name.startswith('random') else name} | {plait['tokens_per_s']:,.0f} "
+            f"| {peer['tokens_per_s']:,.0f} | {plait['tokens_per_s'] / peer['tokens_per_s']:.2f}× "
+            f"| {plait['peak_mib']:,.0f} | {peer['peak_mib']:,.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
