@@ -1,0 +1,111 @@
+"""What a schema is made of: kinds of value, and sections whose keys go by dotted names such as `model.dim`."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from difflib import get_close_matches
+from typing import Annotated, Any, Self, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic.fields import FieldInfo
+
+from configs.errors import UserError
+
+Values: TypeAlias = dict[str, Any]  # some keys and their values, such as {"model.dim": 256}
+
+
+def scientific(value: Any) -> Any:
+    """People write ten thousand steps as 1e4."""
+    if isinstance(value, str) and "e" in value.lower():
+        with suppress(ValueError):
+            return float(value)
+    return value
+
+
+Natural = Annotated[int, Field(ge=0), BeforeValidator(scientific)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(scientific)]
+Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(scientific)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Paths = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+def key(default: Any, description: str, **limits: Any) -> Any:
+    """A callable default is computed from the keys above it, and the description says how."""
+    if callable(default):
+        return Field(default_factory=default, description=description, **limits)
+    return Field(default, description=description, **limits)
+
+
+class Section(BaseModel):
+    """A group of keys and further sections."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def null_means_default(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    @classmethod
+    def fields(cls) -> dict[str, FieldInfo]:
+        """Every key's declaration, by its dotted name."""
+        found = {}
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Section):
+                found |= {f"{name}.{inner}": below for inner, below in field.default.fields().items()}
+            else:
+                found[name] = field
+        return found
+
+    def flat(self) -> Values:
+        """Every key's value, by its dotted name."""
+        found = {}
+        for name, value in self:
+            if isinstance(value, Section):
+                found |= {f"{name}.{inner}": below for inner, below in value.flat().items()}
+            else:
+                found[name] = value
+        return found
+
+    @classmethod
+    def build(cls, values: Mapping[str, Any]) -> Self:
+        """The defaults with `values` laid over them. Raises UserError."""
+        tree: dict[str, Any] = {}
+        for name, value in values.items():
+            *sections, last = name.split(".")
+            branch = tree
+            for section in sections:
+                branch = branch.setdefault(section, {})
+            branch[last] = value
+        try:
+            return cls.model_validate(tree)
+        except ValidationError as error:
+            first = error.errors()[0]
+            if first["type"] == "value_error":  # one of our own checks, which name their keys
+                raise UserError(str(first["ctx"]["error"])) from None
+            raise UserError(complaint(".".join(map(str, first["loc"])), first["input"], error)) from None
+
+
+def convert(name: str, field: FieldInfo, text: str | list[str]) -> Any:
+    """One key's value from what the user typed."""
+    try:
+        kind = Annotated[field.annotation, *field.metadata, Field()]  # type: ignore[name-defined, valid-type]
+        return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(text)
+    except ValidationError as error:
+        raise UserError(complaint(name, text, error)) from None
+
+
+def complaint(name: str, value: Any, error: ValidationError) -> str:
+    first = error.errors()[0]
+    if first["type"] in ("tuple_type", "missing", "too_long"):
+        return f"{name} is {value!r}, but should be two numbers"
+    reason = first["msg"].removeprefix("Input ").partition(", unable")[0].partition(", got")[0].replace("a valid", "a")
+    return f"{name} is {value!r}, but {reason.replace('a integer', 'a whole number')}"
+
+
+def suggestion(typed: str, names: list[str]) -> str:
+    """Asks after the name that was likely meant, which may stand in another section."""
+    last = typed.rpartition(".")[2]
+    near = [name for name in names if name.rpartition(".")[2] == last] or get_close_matches(typed, names, n=1)
+    return f" Did you mean {' or '.join(near)}?" if near else ""

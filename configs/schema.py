@@ -1,0 +1,143 @@
+"""Every config key, with its type, range, default and description. YAML, flags, --help and the docs follow from it."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import ValidationInfo, field_validator, model_validator
+
+from configs.keys import Count, Fraction, Natural, NonNegative, Paths, Positive, Section, Seed, Values, key
+
+LENGTHS = ("train.steps", "train.epochs", "train.minutes")
+
+
+class DataConfig(Section):
+    path: Paths = key([], "files, folders or globs to train on")
+    val_path: Paths = key([], "files, folders or globs to hold out")
+    val_fraction: Fraction = key(0.1, "the share held out if there is no val_path; 0 trains on everything")
+    documents: Literal["file", "paragraph", "line"] = key("file", "what one document is in a plain text file")
+    text: str | None = key(None, "a template for records with other field names, such as '{title}: {body}'")
+    prompt: str | None = key(None, "a template for the part of a record that the loss does not count")
+    completion: str | None = key(None, "a template for the part of a record that follows the prompt")
+    tokenizer: str = key("bpe", "bpe, sentencepiece, char, byte, a tokenizer file or folder, or a hub id")
+    vocab_size: Count = key(2048, "the size of a trained tokenizer, or of the vocabulary of token files")
+    compact: bool = key(True, "let the ids that the training data lacks share one row")
+    encoding: str = key("utf-8", "the encoding of text files that have no byte-order mark")
+
+
+class MhcConfig(Section):
+    streams: Count = key(1, "1 is the plain residual; 2 to 4 turn hyper-connections on", le=4)
+    layers: tuple[Natural, Natural] = key(lambda: (0, 0), "the range [first, end) to route and loop (default: all)")
+    loops: Count = key(1, "passes through that range, with shared weights")
+    iters: Count = key(20, "Sinkhorn rounds that make each mix doubly stochastic", le=100)
+    pre_scale: Positive = key(1.0, "multiplies each routed sublayer's input")
+
+
+class ModelConfig(Section):
+    dim: Count = key(256, "the width of the residual")
+    layers: Count = key(4, "transformer blocks")
+    heads: Count = key(4, "attention heads; dim / heads must be even")
+    kv_heads: Count = key(lambda above: above["heads"], "key/value heads, a divisor of heads (default: heads)")
+    hidden: Count = key(
+        lambda above: 32 * -(-above["dim"] // 12), "the feed-forward width (default: 8/3 dim, up to a multiple of 32)"
+    )
+    seq_len: Count = key(256, "the context, in tokens")
+    activation: Literal["swiglu", "geglu", "gelu"] = key("swiglu", "the feed-forward activation")
+    dropout: Fraction = key(0.0, "the share dropped from the embedding and from each sublayer's output")
+    tie_embeddings: bool = key(True, "use the embedding as the output head")
+    rope_theta: Positive = key(10000.0, "the base of the rotary angles")
+    norm_eps: Positive = key(1e-5, "added to the mean square in RMSNorm")
+    mhc: MhcConfig = MhcConfig()
+
+    @property
+    def head_size(self) -> int:
+        return self.dim // self.heads
+
+    @field_validator("mhc")
+    @classmethod
+    def all_layers_by_default(cls, mhc: MhcConfig, info: ValidationInfo) -> MhcConfig:
+        if "layers" in mhc.model_fields_set:
+            return mhc
+        return mhc.model_copy(update={"layers": (0, info.data.get("layers"))})
+
+    @model_validator(mode="after")
+    def possible_shape(self) -> Self:
+        dim, heads, (first, end) = f"model.dim ({self.dim})", f"model.heads ({self.heads})", self.mhc.layers
+        if self.dim % self.heads:
+            raise ValueError(f"{dim} must be a multiple of {heads}")
+        if self.head_size % 2:
+            raise ValueError(f"{dim} / {heads} gives a head size of {self.head_size}, and RoPE needs an even one")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{heads} must be a multiple of model.kv_heads ({self.kv_heads})")
+        if not first < end <= self.layers:
+            raise ValueError(
+                f"model.mhc.layers is [{first}, {end}), but needs first < end <= model.layers ({self.layers})"
+            )
+        return self
+
+
+class TrainConfig(Section):
+    steps: Natural | None = key(None, "the run's length in optimizer steps; 0 saves the initial model")
+    epochs: Positive | None = key(None, "the run's length in passes over the data")
+    minutes: Positive | None = key(None, "the run's length in time; plait then chooses the sizes left unset")
+    batch_size: Count = key(16, "sequences in one pass")
+    accumulate: Count = key(1, "passes in one optimizer step")
+    recompute: bool = key(False, "save memory by running each sublayer again in the backward pass")
+    log_every: Count = key(10, "steps between lines of metrics.jsonl")
+    eval_every: Count | None = key(None, "steps between evaluations (default: often enough to draw a curve)")
+    save_every: Count | None = key(None, "steps between checkpoints (default: every few minutes)")
+    keep: Natural = key(0, "how many numbered snapshots to keep beside the last checkpoint")
+    tensorboard: bool = key(False, "log for TensorBoard too; needs the extra `tensorboard`")
+
+    @model_validator(mode="after")
+    def one_length(self) -> Self:
+        given = [name for name in LENGTHS if getattr(self, name.removeprefix("train.")) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the run's length; give only one")
+        return self
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "muon"] = key("adamw", "muon is Muon for the blocks' matrices and AdamW for the rest")
+    lr: NonNegative = key(1e-3, "the peak learning rate")
+    betas: tuple[Fraction, Fraction] = key((0.9, 0.95), "AdamW's decay rates for the mean and the variance")
+    eps: Positive = key(1e-8, "added to the root of AdamW's variance")
+    momentum: Fraction = key(0.95, "Muon's momentum")
+    weight_decay: NonNegative = key(0.1, "decay of the matrices, embeddings included")
+    clip: NonNegative = key(1.0, "the largest gradient norm; 0 turns clipping off")
+    schedule: Literal["cosine", "linear", "wsd", "constant"] = key("cosine", "how the rate falls after the warm-up")
+    warmup: Natural = key(100, "steps over which the rate rises to its peak")
+    min_lr: NonNegative | None = key(None, "the rate at the end (default: chosen by the schedule)")
+    router_lr: NonNegative = key(1.0, "multiplies the learning rate of the mHC routers' matrices")
+
+
+class Hardware(Section):
+    """The keys that every command which runs a model takes."""
+
+    device: Literal["auto", "cpu", "metal", "cuda"] = key("auto", "auto takes a GPU if one passes its check")
+    precision: Literal["auto", "fp32", "bf16"] = key("auto", "auto takes bf16 where the hardware makes it faster")
+    threads: Count | None = key(None, "CPU threads (default: the physical cores that this process may use)")
+
+
+class Config(Hardware):
+    out: str | None = key(None, "the run folder (default: a fresh one under runs/)")
+    seed: Seed = key(0, "decides the initial weights, the order of the data and dropout")
+    init: str | None = key(None, "a model to fine-tune: a run, a checkpoint, a Hugging Face folder or a hub id")
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+
+    @classmethod
+    def of(cls, *layers: Mapping[str, Any]) -> Self:
+        """The defaults under layers of dotted keys, of which later ones win. Raises UserError."""
+        return cls.build(merge(*layers))
+
+
+def merge(*layers: Mapping[str, Any]) -> Values:
+    """Later layers win. A length replaces the earlier one, whichever kind that is."""
+    merged: Values = {}
+    for layer in layers:
+        if any(layer.get(name) is not None for name in LENGTHS):
+            merged = {name: value for name, value in merged.items() if name not in LENGTHS}
+        merged |= layer
+    return merged
