@@ -12,7 +12,8 @@ handles (`Weight`, `Cache`), and a backward op adds to the gradient of each weig
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -326,3 +327,23 @@ class Ops(ABC):
         `rounds` times, with products in the back end's precision:  A = X·Xᵀ;  X ← a·X + (b·A + c·A²)·X
         w ← w - lr·(0.2·√max(O, I)·X + weight_decay·w), which gives the update about AdamW's size.
         """
+
+    # Several processes
+
+    @contextmanager
+    def shared(self, weights: Sequence[Weight], slot: Slot) -> Iterator[np.ndarray]:
+        """Consecutive weights of one allocation as one flat fp32 array on the host. Changes to it are kept."""
+        arrays = [self.read(weight, slot) for weight in weights]
+        flat = np.concatenate([array.ravel() for array in arrays])
+        yield flat
+        for weight, part in zip(weights, np.split(flat, np.cumsum([array.size for array in arrays])), strict=False):
+            self.write(weight, part.reshape(weight.spec.shape), slot)
+
+    def connect(
+        self, rank: int, count: int, broadcast: Callable[[Any], Any]
+    ) -> Callable[[Sequence[Weight]], None] | None:
+        """A function that sums the weights' gradients over all ranks from device to device, if there is such a link.
+
+        Every rank calls this once. `broadcast` returns rank 0's argument.
+        """
+        return None
