@@ -1,5 +1,7 @@
 """What a schema is made of: kinds of value, and sections whose keys go by dotted names such as `model.dim`."""
 
+import re
+import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from difflib import get_close_matches
@@ -21,12 +23,22 @@ def scientific(value: Any) -> Any:
     return value
 
 
+def numbers(value: Any) -> Any:
+    """People write a pair as `1 3`, `1, 3`, `(1, 3)` or `[1, 3]`."""
+    words = [value] if isinstance(value, str) else value
+    if isinstance(words, list) and all(isinstance(word, str) for word in words):
+        return re.findall(r"[^\s,()\[\]]+", " ".join(words))
+    return value
+
+
 Natural = Annotated[int, Field(ge=0), BeforeValidator(scientific)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(scientific)]
 Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(scientific)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Range = Annotated[tuple[Natural, Natural], BeforeValidator(numbers)]
+Fractions = Annotated[tuple[Fraction, Fraction], BeforeValidator(numbers)]
 Paths = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
@@ -87,6 +99,13 @@ class Section(BaseModel):
             raise UserError(complaint(".".join(map(str, first["loc"])), first["input"], error)) from None
 
 
+def shown_default(field: FieldInfo) -> str:
+    """As it would be typed; empty if there is none, or if the description tells of it."""
+    if field.default_factory or field.default in (None, []):
+        return ""
+    return str(list(field.default) if isinstance(field.default, tuple) else field.default).lower()
+
+
 def convert(name: str, field: FieldInfo, text: str | list[str]) -> Any:
     """One key's value from what the user typed."""
     try:
@@ -99,13 +118,18 @@ def convert(name: str, field: FieldInfo, text: str | list[str]) -> Any:
 def complaint(name: str, value: Any, error: ValidationError) -> str:
     first = error.errors()[0]
     if first["type"] in ("tuple_type", "missing", "too_long"):
-        return f"{name} is {value!r}, but should be two numbers"
+        return f"{name} is {reprlib.repr(value)}, but should be two numbers"
     reason = first["msg"].removeprefix("Input ").partition(", unable")[0].partition(", got")[0].replace("a valid", "a")
-    return f"{name} is {value!r}, but {reason.replace('a integer', 'a whole number')}"
+    return f"{name} is {reprlib.repr(value)}, but {reason.replace('a integer', 'a whole number')}"
 
 
 def suggestion(typed: str, names: list[str]) -> str:
     """Asks after the name that was likely meant, which may stand in another section."""
-    last = typed.rpartition(".")[2]
-    near = [name for name in names if name.rpartition(".")[2] == last] or get_close_matches(typed, names, n=1)
+    last = {name: name.lstrip("-").rpartition(".")[2].replace("-", "_").lower() for name in (typed, *names)}
+    siblings = {last[name]: name for name in names if name.rpartition(".")[0] == typed.rpartition(".")[0]}
+    near = (
+        [name for name in names if last[name] == last[typed]]
+        or [siblings[word] for word in get_close_matches(last[typed], siblings, n=1)]
+        or get_close_matches(typed, names, n=1)
+    )
     return f" Did you mean {' or '.join(near)}?" if near else ""

@@ -5,7 +5,20 @@ from typing import Any, Literal, Self
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
-from configs.keys import Count, Fraction, Natural, NonNegative, Paths, Positive, Section, Seed, Values, key
+from configs.keys import (
+    Count,
+    Fraction,
+    Fractions,
+    Natural,
+    NonNegative,
+    Paths,
+    Positive,
+    Range,
+    Section,
+    Seed,
+    Values,
+    key,
+)
 
 LENGTHS = ("train.steps", "train.epochs", "train.minutes")
 
@@ -26,7 +39,7 @@ class DataConfig(Section):
 
 class MhcConfig(Section):
     streams: Count = key(1, "1 is the plain residual; 2 to 4 turn hyper-connections on", le=4)
-    layers: tuple[Natural, Natural] = key(lambda: (0, 0), "the range [first, end) to route and loop (default: all)")
+    layers: Range = key(lambda: (0, 0), "the range [first, end) to route and loop (default: all)")
     loops: Count = key(1, "passes through that range, with shared weights")
     iters: Count = key(20, "Sinkhorn rounds that make each mix doubly stochastic", le=100)
     pre_scale: Positive = key(1.0, "multiplies each routed sublayer's input")
@@ -99,7 +112,7 @@ class TrainConfig(Section):
 class OptimConfig(Section):
     name: Literal["adamw", "muon"] = key("adamw", "muon is Muon for the blocks' matrices and AdamW for the rest")
     lr: NonNegative = key(1e-3, "the peak learning rate")
-    betas: tuple[Fraction, Fraction] = key((0.9, 0.95), "AdamW's decay rates for the mean and the variance")
+    betas: Fractions = key((0.9, 0.95), "AdamW's decay rates for the mean and the variance")
     eps: Positive = key(1e-8, "added to the root of AdamW's variance")
     momentum: Fraction = key(0.95, "Muon's momentum")
     weight_decay: NonNegative = key(0.1, "decay of the matrices, embeddings included")
@@ -116,6 +129,10 @@ class Hardware(Section):
     device: Literal["auto", "cpu", "metal", "cuda"] = key("auto", "auto takes a GPU if one passes its check")
     precision: Literal["auto", "fp32", "bf16"] = key("auto", "auto takes bf16 where the hardware makes it faster")
     threads: Count | None = key(None, "CPU threads (default: the physical cores that this process may use)")
+
+
+class YamlOnly(Section):
+    extends: str | None = key(None, "a preset or another YAML file to start from")
 
 
 class Config(Hardware):

@@ -1,0 +1,72 @@
+"""Command-line flags, made from a schema."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from configs.errors import UserError
+from configs.keys import Section, Values, convert, shown_default, suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    """A command's arguments. Mistakes raise UserError, and flags may stand anywhere among the positionals."""
+
+    def __init__(self, command: str, description: str | None, usage: str | None = None) -> None:
+        layout = partial(argparse.HelpFormatter, max_help_position=36)
+        super().__init__(f"plait {command}", usage, description, formatter_class=layout, allow_abbrev=False)
+        self.keys: dict[str, FieldInfo] = {}
+
+    def add_keys(self, section: type[Section], short: Mapping[str, str] | None = None) -> None:
+        """A flag for each key. `short` gives some of them a second name."""
+        groups: dict[str, Any] = {"": self}
+        for name, field in section.fields().items():
+            self.keys[name] = field
+            title = name.rpartition(".")[0]
+            if title not in groups:
+                groups[title] = self.add_argument_group(title)
+            flag = name if title else name.replace("_", "-")
+            default = shown_default(field)
+            text = f"{field.description} (default: {default})" if default else str(field.description)
+            options = {"dest": name, "default": argparse.SUPPRESS, **arity(field)}
+            names = [f"--{flag}", *([short[name]] if short and name in short else [])]
+            groups[title].add_argument(*names, help=text.replace("%", "%%"), **options)
+            for other in {name, name.replace("_", "-")} - {flag}:
+                groups[title].add_argument(f"--{other}", help=argparse.SUPPRESS, **options)
+
+    def parse_args(self, args: Sequence[str]) -> argparse.Namespace:  # type: ignore[override]
+        """The result's `values` holds the keys that were given, converted to their types."""
+        parsed, unknown = self.parse_known_intermixed_args(args)
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            known = [action.option_strings for action in self._actions if action.help != argparse.SUPPRESS]
+            self.error(f"there is no flag {flags[0]}.{suggestion(flags[0], [name for row in known for name in row])}")
+        if unknown:
+            self.error(f"{unknown[0]!r} is one argument too many. Put quotes round a value that has spaces.")
+        typed = {name: text for name, text in vars(parsed).items() if name in self.keys}
+        parsed.values = {name: self.value(name, text) for name, text in typed.items()}
+        return parsed
+
+    def value(self, name: str, text: str | list[str]) -> Any:
+        field = self.keys[name]
+        if text in ("null", ["null"]) and field.default != "":  # as in YAML, except in free text such as a prompt
+            return None
+        return convert("--" + (name if "." in name else name.replace("_", "-")), field, text)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def arity(field: FieldInfo) -> Values:
+    """How many words a key's flag takes, and what --help calls them."""
+    kind = field.annotation
+    if kind is bool:
+        return {"nargs": "?", "const": "true", "metavar": "BOOL"}
+    if get_origin(kind) is Literal:
+        return {"metavar": "|".join(get_args(kind))}
+    if get_origin(kind) is list:
+        return {"nargs": "+", "action": "extend", "metavar": "PATH"}
+    if get_origin(kind) is tuple:
+        return {"nargs": "+", "metavar": "N"}
+    return {"metavar": "TEXT" if str in (kind, *get_args(kind)) else "N"}

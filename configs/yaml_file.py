@@ -1,0 +1,107 @@
+"""Reads a YAML file of keys.
+
+Every value is taken as the text that was typed, and the key's type decides what it means. So `3e-4` is a number and
+`no` a file name where those are expected, which YAML's own guesses get wrong.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import webencodings
+import yaml
+
+from configs.errors import UserError
+from configs.keys import Values, convert, suggestion
+from configs.schema import Config, YamlOnly
+
+MAX_BYTES = 1 << 18
+MAX_DEPTH = 8
+FIELDS = YamlOnly.fields() | Config.fields()
+SECTIONS = {name.rpartition(".")[0] for name in FIELDS} - {""}
+
+
+def read(path: Path) -> Values:
+    """The keys that the file sets. Null gives None."""
+    values: Values = {}
+    lines: dict[str, int] = {}
+    root = compose(path)
+    for name, line, node in entries(root) if root else ():
+        try:
+            if name in lines:
+                raise UserError(f"{name or 'a key'} is given twice, first on line {lines[name]}. Keep one.")
+            lines[name] = line
+            if name in FIELDS:
+                values[name] = None if is_null(node) else convert(name, FIELDS[name], typed(name, node))
+            elif name and name not in SECTIONS:
+                raise UserError(f"there is no key {name}.{suggestion(name, [*FIELDS, *sorted(SECTIONS)])}")
+            elif not (isinstance(node, yaml.MappingNode) or is_null(node)):
+                raise UserError(f"{name or 'a config'} should hold lines of `key: value`, with a space after the colon")
+        except UserError as error:
+            raise UserError(f"{path}, line {line}: {error}") from None
+    return values
+
+
+def entries(node: yaml.Node, name: str = "", line: int = 1) -> Iterator[tuple[str, int, yaml.Node]]:
+    """This node and, if it is a section, all below it: dotted name, line, node."""
+    yield name, line, node
+    if isinstance(node, yaml.MappingNode) and name not in FIELDS:
+        for label, below in node.value:
+            inner = label.value.replace("-", "_") if isinstance(label, yaml.ScalarNode) and label.value else "?"
+            yield from entries(below, f"{name}.{inner}".removeprefix("."), label.start_mark.line + 1)
+
+
+def is_null(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() in ("", "~", "null", "none")
+
+
+def typed(name: str, node: yaml.Node) -> str | list[str]:
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value)
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    raise UserError(f"{name} should be a plain value. Put quotes round text that holds braces or a colon.")
+
+
+def compose(path: Path) -> yaml.Node | None:
+    text = read_text(path)
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise UserError(f"{path} is nested more than {MAX_DEPTH} deep, which no config is")
+        root: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
+        return root
+    except yaml.MarkedYAMLError as error:
+        raise UserError(syntax_message(path, text, error)) from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} holds control characters, so it is not YAML. Data goes after --data.") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise UserError(f"{path} is over {MAX_BYTES >> 10} KiB, too large for a config. Data goes after --data.")
+        return str(webencodings.decode(content, "utf-8", errors="strict")[0])
+    except OSError as error:
+        raise UserError(f"cannot read the config {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    # An unclosed quote or bracket, or a missing colon, is noticed later than it is made.
+    late = error.context_mark and "block" not in str(error.context)
+    mark = error.context_mark if late else error.problem_mark
+    number = mark.line + 1 if mark else 1
+    line = "".join(text.splitlines()[number - 1 : number])[:200]
+    if "\t" in line:
+        advice = "YAML allows no tabs here; use spaces."
+    elif "\\" in line:
+        advice = "Put single quotes round a path with backslashes."
+    else:
+        advice = "Check the indentation and the space after each colon, and put quotes round text that holds { * or :."
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    return f"{path}, line {number} is not valid YAML ({problem}):\n    {line}\n{advice}"
