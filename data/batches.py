@@ -1,0 +1,181 @@
+"""Sequences of `seq_len` tokens, and the batches made of them.
+
+B is the number of sequences in a batch and S their length. A *window* is one sequence: a stretch of a stream, or
+some records packed together.
+"""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from configs.errors import UserError
+from data.splits import Records, Split, Stream
+from data.vocabulary import Vocabulary
+
+
+class Batch(NamedTuple):
+    """Contiguous [B, S] arrays. Tokens and targets are the vocabulary's rows, not ids."""
+
+    tokens: np.ndarray  # int32
+    targets: np.ndarray  # int32
+    weights: np.ndarray  # fp32: 0 for prompts and padding; not yet divided by their sum
+    starts: np.ndarray | None  # int32: the first position that each token sees; None for a stream
+
+
+class Batches:
+    """A split cut into windows. `count` of them make an epoch."""
+
+    def __init__(self, split: Split, vocabulary: Vocabulary, seq_len: int) -> None:
+        self.vocabulary, self.seq_len = vocabulary, seq_len
+        self.windows = StreamWindows(split, seq_len) if isinstance(split, Stream) else PackedWindows(split, seq_len)
+        self.count = self.windows.count
+        self.packed = isinstance(split, Records)  # whether batches have `starts`
+        self.notes = self.windows.notes  # for the user
+
+    def training(self, seed: int, step: int, size: int) -> Batch:
+        """The `size` sequences of a step, counted from 1. A batch may run on into the next epoch."""
+        if not self.count:
+            found = self.windows.tokens
+            raise UserError(
+                f"The training data has {found:,} tokens, and one sequence needs {self.seq_len + 1:,} (model.seq_len "
+                "+ 1). Add data, or lower --model.seq_len or --data.val_fraction."
+            )
+        first, end = (step - 1) * size, step * size
+        parts = [
+            _epoch(self.windows, seed, epoch)[max(first - epoch * self.count, 0) : end - epoch * self.count]
+            for epoch in range(first // self.count, (end - 1) // self.count + 1)
+        ]
+        return self._in_rows(self.windows.read(np.concatenate(parts)))
+
+    def evaluation(self, size: int, limit: int | None = None) -> Iterator[tuple[Batch, np.ndarray]]:
+        """Batches of `size` that hold every target once, each with its targets' ids. The last is padded.
+
+        With `limit`, only that many windows, evenly spread.
+        """
+        places = self.windows.all()
+        if limit is not None and limit < len(places):
+            places = places[np.arange(limit) * len(places) // limit]
+        for first in range(0, len(places), size):
+            chosen = places[first : first + size]
+            batch = self.windows.read(np.resize(chosen, size))
+            batch.weights[len(chosen) :] = 0
+            yield self._in_rows(batch), batch.targets
+
+    def _in_rows(self, batch: Batch) -> Batch:
+        to_rows = self.vocabulary.to_rows
+        return Batch(to_rows(batch.tokens), to_rows(batch.targets), batch.weights, batch.starts)
+
+
+class StreamWindows:
+    """A window's place is the position of its first token."""
+
+    def __init__(self, stream: Stream, seq_len: int) -> None:
+        self.stream, self.seq_len, self.tokens = stream, seq_len, len(stream)
+        self.count = max(self.tokens - 1, 0) // seq_len
+        self.notes: list[str] = []
+
+    def all(self) -> np.ndarray:
+        return np.arange(0, self.tokens - 1, self.seq_len)
+
+    def shuffled(self, random: "np.random.RandomState", epoch: int) -> np.ndarray:
+        """Later epochs move the cuts, so that a token is not always seen with the same context."""
+        shift = random.randint(self.seq_len) if epoch else 0
+        return np.minimum(random.permutation(self.count) * self.seq_len + shift, self.tokens - 1 - self.seq_len)
+
+    def read(self, places: np.ndarray) -> Batch:
+        ids = self.stream.windows(places, self.seq_len + 1)
+        inside = np.arange(self.seq_len) < (self.tokens - 1 - places)[:, None]
+        return Batch(ids[:, :-1], ids[:, 1:], inside.astype(np.float32), None)
+
+
+class PackedWindows:
+    """A window's place is its number. A record of n ids fills n - 1 positions, as its last id is only a target."""
+
+    def __init__(self, records: Records, seq_len: int) -> None:
+        self.records, self.seq_len, self.tokens = records, seq_len, len(records)
+        firsts, sizes = np.cumsum(records.lengths) - records.lengths, records.lengths - 1
+        too_long = (sizes > seq_len) & ~records.divisible
+        self.notes = []
+        if too_long.any():
+            note = (
+                f"{too_long.sum():,} of {len(sizes):,} records are too long for seq_len {seq_len} and are left out; "
+                f"--model.seq_len {sizes[too_long].max()} would hold them all."
+            )
+            if too_long.all():
+                raise UserError(note)
+            self.notes.append(note)
+        cuts = np.where(too_long, 0, -(-sizes // seq_len))
+        done = _count_up(cuts) * seq_len
+        firsts, sizes = firsts.repeat(cuts) + done, np.minimum(sizes.repeat(cuts) - done, seq_len)
+        window = _pack(sizes, seq_len)
+        order = np.argsort(window, kind="stable")
+        self.firsts, self.sizes = firsts[order], sizes[order]  # of the segments, window by window
+        self.segments = np.bincount(window)  # how many each window has
+        self.first_segment = np.cumsum(self.segments) - self.segments
+        self.count = len(self.segments)
+
+    def all(self) -> np.ndarray:
+        return np.arange(self.count)
+
+    def shuffled(self, random: "np.random.RandomState", epoch: int) -> np.ndarray:
+        return random.permutation(self.count)
+
+    def read(self, places: np.ndarray) -> Batch:
+        counts = self.segments[places]
+        segments = self.first_segment[places].repeat(counts) + _count_up(counts)
+        sizes = self.sizes[segments]
+        within = _count_up(sizes)
+        source = self.firsts[segments].repeat(sizes) + within
+        positions = np.arange(self.seq_len, dtype=np.int32)
+        filled = positions < np.add.reduceat(sizes, counts.cumsum() - counts)[:, None]
+
+        def padded(values: np.ndarray, dtype: type) -> np.ndarray:
+            array: np.ndarray = np.zeros(filled.shape, dtype)
+            array[filled] = values
+            return array
+
+        ids, weights = self.records.ids, self.records.weights
+        return Batch(
+            padded(ids[source], np.int32),
+            padded(ids[source + 1], np.int32),
+            padded(weights[source + 1], np.float32),
+            positions - padded(within, np.int32),
+        )
+
+
+@lru_cache(maxsize=2)
+def _epoch(windows: StreamWindows | PackedWindows, seed: int, epoch: int) -> np.ndarray:
+    """RandomState, because NumPy never changes its draws."""
+    return windows.shuffled(np.random.RandomState([seed % 2**32, seed // 2**32 % 2**32, epoch]), epoch)
+
+
+def _count_up(counts: np.ndarray) -> np.ndarray:
+    """[2, 3] -> [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+
+
+def _pack(sizes: np.ndarray, capacity: int) -> np.ndarray:
+    """Each segment's window: the fullest that has room. A fixed shuffle parts the neighbours of a sorted file."""
+    window = np.empty(len(sizes), np.int64)
+    rooms: list[int] = []  # the distinct amounts of room that windows have, ascending
+    having: defaultdict[int, list[int]] = defaultdict(list)
+    opened = 0
+    order = np.random.RandomState(0).permutation(len(sizes))
+    for segment, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        at = bisect_left(rooms, size)
+        if at < len(rooms):
+            room = rooms[at]
+            chosen = having[room].pop()
+            if not having[room]:
+                del rooms[at]
+        else:
+            room, chosen, opened = capacity, opened, opened + 1
+        window[segment] = chosen
+        if not having[room - size]:
+            insort(rooms, room - size)
+        having[room - size].append(chosen)
+    return window

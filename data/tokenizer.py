@@ -1,0 +1,194 @@
+"""Text to ids and back, for every kind of tokenizer."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+import tokenizers
+
+from configs.errors import UserError
+
+END_OF_TEXT, TURN_START, TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+NONCHARACTER = "\ufdd0"  # Unicode keeps it out of interchange, so no tokenizer merges it with its neighbours
+BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def byte_characters() -> list[str]:
+    """How byte-level tokenizers spell each byte: a printable one as itself, the others from U+0100 on."""
+    spare = iter(range(256, 512))
+    return [chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256)]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    kind: Literal["char", "byte", "bpe", "sentencepiece", "imported", "ids"]  # "ids" spells each id as its number
+    definition: str  # the text of a tokenizer.json
+    end_of_text: int | None  # goes between documents; only "ids" has none
+    start: int  # stands for an empty prompt
+    stops: tuple[int, ...]  # these end a sample or a turn
+    bos: int | None = None  # goes before every prompt, as in Llama 2
+    chat_template: str | None = None  # Jinja, as transformers renders it
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Tokenizer":
+        return cls(**fields | {"stops": tuple(fields["stops"])})
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
+
+    @cached_property
+    def size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        return {token.content: id for id, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    def spelling(self, id: int | None) -> str:
+        """A token as tokenizer.json writes it."""
+        return "" if id is None else self.backend.id_to_token(id) or ""
+
+    # Encoding
+
+    def encode(self, text: str, continued: bool = False) -> list[int]:
+        """The ids of `text` and no others. A literal <|endoftext|> is the end-of-text token."""
+        return self.encode_batch([text], [continued])[0].tolist()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """What the model reads before it continues `text`."""
+        ids = self.encode(text)
+        if not ids:
+            return [self.start]
+        return ids if self.bos in (None, ids[0]) else [self.bos, *ids]  # type: ignore[list-item]
+
+    def encode_batch(self, texts: Sequence[str], continued: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
+        """All the texts' ids end to end, and how many each has. Uses every core.
+
+        A `continued` text follows other text, so it gets no space from a tokenizer that puts one first.
+        """
+        if self.kind in ("char", "byte", "ids"):
+            joined = "".join(texts)
+            self._check_alphabet(joined)
+            if self.kind != "ids" and not any(special in joined for special in self.specials):
+                return self._look_up(texts, joined)
+        marker = self.spelling(self.end_of_text)
+        if marker != END_OF_TEXT:
+            texts = [text.replace(END_OF_TEXT, marker) for text in texts]
+        if self._lead:
+            texts = [NONCHARACTER + text if follows else text for text, follows in zip(texts, continued, strict=True)]
+        lists = [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        if self._lead:
+            lists = [ids[self._lead :] if follows else ids for ids, follows in zip(lists, continued, strict=True)]
+        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+        return np.fromiter(chain.from_iterable(lists), np.int32, lengths.sum()), lengths
+
+    @cached_property
+    def _lead(self) -> int:
+        """If a space is put before every text: the ids that NONCHARACTER makes there, taking the space. Else 0."""
+        if self.kind not in ("sentencepiece", "imported"):
+            return 0
+        lead, word, both = (
+            self.backend.encode(text, add_special_tokens=False).ids for text in (NONCHARACTER, "a", NONCHARACTER + "a")
+        )
+        return 0 if lead + word == both else len(lead)
+
+    def _look_up(self, texts: Sequence[str], joined: str) -> tuple[np.ndarray, np.ndarray]:
+        """With one id for each character or byte, an array lookup is far faster than the library."""
+        if self.kind == "byte":
+            lengths = [len(text.encode()) for text in texts]
+            return np.frombuffer(joined.encode(), np.uint8).astype(np.int32), np.array(lengths, np.int64)
+        return self._id_of_character.take(code_points(joined)), np.array([len(text) for text in texts], np.int64)
+
+    @cached_property
+    def _alphabet(self) -> dict[str, int]:
+        return self.backend.get_vocab(with_added_tokens=False)
+
+    @cached_property
+    def _id_of_character(self) -> np.ndarray:
+        """int32, by code point; -1 outside the alphabet, which the last entry is."""
+        ids = {ord(piece): id for piece, id in self._alphabet.items() if len(piece) == 1}
+        table = np.full(max(ids, default=0) + 2, -1, np.int32)
+        table[list(ids)] = list(ids.values())
+        return table
+
+    def _check_alphabet(self, text: str) -> None:
+        """The library would drop an unknown character in silence."""
+        if self.kind == "ids" and (words := [word for word in text.split() if word not in self._alphabet]):
+            raise UserError(f"This model has no tokenizer, so its text is ids below {self.size}, not {words[0]!r}.")
+        if self.kind == "char":
+            for special in self.specials:
+                text = text.replace(special, "")
+            unknown = self._id_of_character.take(code_points(text), mode="clip") < 0
+            if unknown.any():
+                character = text[unknown.argmax()]
+                raise UserError(
+                    f"The char tokenizer never saw {character!r} (U+{ord(character):04X}). Leave that character out, "
+                    "or train with --data.tokenizer byte or bpe, which read any text."
+                )
+
+    # Decoding
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """The bytes that each id stands for in the middle of a text."""
+        spellings = [self.spelling(id) for id in range(self.size)]
+        decoder = json.loads(self.definition)["decoder"] or {}
+        if "ByteLevel" in [step.get("type") for step in decoder.get("decoders", [decoder])]:
+            latin1 = {ord(character): byte for byte, character in enumerate(byte_characters())}
+            pieces = [spelling.translate(latin1).encode("latin-1", "replace") for spelling in spellings]
+        else:
+            before = len(self.backend.decode([0], skip_special_tokens=False))
+            texts = self.backend.decode_batch([[0, id] for id in range(self.size)], skip_special_tokens=False)
+            pieces = [
+                bytes.fromhex(byte[1]) if (byte := BYTE_PIECE.fullmatch(spelling)) else text[before:].encode()
+                for spelling, text in zip(spellings, texts, strict=True)
+            ]
+        for id, token in self.backend.get_added_tokens_decoder().items():
+            pieces[id] = token.content.encode()
+        return pieces
+
+    @cached_property
+    def byte_counts(self) -> np.ndarray:
+        """int32 [size], for bits per byte. A special token counts as one byte, like the newline that it replaces."""
+        counts = np.array([len(piece) for piece in self.pieces], np.int32)
+        counts[list(self.specials.values())] = 1
+        return counts
+
+    def decoder(self, context: Iterable[int] = ()) -> Callable[[int], str]:
+        """A function from each id after `context` to its text. It holds back a character until that is whole."""
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        spaced = self._lead > 0 or self.kind == "ids"
+        special_ids = set(self.specials.values())
+        at_start = True
+
+        def step(id: int) -> str:
+            nonlocal at_start
+            piece = self.pieces[id] if id < self.size else b""  # a model may have more rows than its tokenizer
+            if at_start and spaced:
+                piece = piece.removeprefix(b" ")
+            at_start = id in special_ids
+            return utf8.decode(piece)
+
+        for id in context:
+            step(id)
+        return step
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(map(self.decoder(), ids))
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")

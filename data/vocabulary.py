@@ -1,0 +1,65 @@
+"""Compaction: which row of the embedding and the head each token id uses."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """Each kept id has its own row, in ascending order. The N dropped ids share one more row, the last."""
+
+    size: int  # the ids of the full vocabulary
+    kept: np.ndarray  # int32, ascending
+
+    @classmethod
+    def full(cls, size: int) -> "Vocabulary":
+        return cls(size, np.arange(size, dtype=np.int32))
+
+    @property
+    def dropped(self) -> int:
+        return self.size - len(self.kept)
+
+    @property
+    def rows(self) -> int:
+        return len(self.kept) + (self.dropped > 0)
+
+    @property
+    def shared(self) -> float:
+        """What the softmax adds to the last row's logit: log N, since that row counts N times."""
+        return math.log(self.dropped) if self.dropped else 0.0
+
+    @cached_property
+    def row_of(self) -> np.ndarray:
+        """int32 [size]."""
+        rows = np.full(self.size, len(self.kept), np.int32)
+        rows[self.kept] = np.arange(len(self.kept))
+        return rows
+
+    def to_rows(self, ids: np.ndarray | list[int]) -> np.ndarray:
+        return self.row_of.take(ids)
+
+    def token_log_probs(self, row_log_probs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """A dropped token has one Nth of its row's probability."""
+        return row_log_probs - self.shared * (rows == len(self.kept))
+
+    def expand(self, logits: np.ndarray) -> np.ndarray:
+        """[..., rows] -> [..., size]: the logits that sampling and argmax act on."""
+        return logits.take(self.row_of, axis=-1) if self.dropped else logits
+
+    def write_back(self, table: np.ndarray) -> np.ndarray:
+        """[rows, D] -> [size, D]."""
+        return table[self.row_of] if self.dropped else table
+
+    def gather(self, table: np.ndarray) -> np.ndarray:
+        """[size, D] -> [rows, D], for a table whose dropped rows are all alike, as `write_back` leaves them."""
+        if not self.dropped:
+            return table
+        first_dropped = self.row_of.argmax()
+        return table[np.append(self.kept, first_dropped)]
+
+    def widen(self, ids: np.ndarray) -> "Vocabulary":
+        """The map that keeps `ids` as well."""
+        return Vocabulary(self.size, np.union1d(self.kept, ids).astype(np.int32))
