@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from configs.errors import UserError
-from configs.keys import Section, Values, convert, shown_default, suggestion
+from configs.keys import Values, convert, shown_default, suggestion
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,10 +19,10 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"plait {command}", usage, description, formatter_class=layout, allow_abbrev=False)
         self.keys: dict[str, FieldInfo] = {}
 
-    def add_keys(self, section: type[Section], short: Mapping[str, str] | None = None) -> None:
+    def add_keys(self, fields: Mapping[str, FieldInfo], short: Mapping[str, str] | None = None) -> None:
         """A flag for each key. `short` gives some of them a second name."""
         groups: dict[str, Any] = {"": self}
-        for name, field in section.fields().items():
+        for name, field in fields.items():
             self.keys[name] = field
             title = name.rpartition(".")[0]
             if title not in groups:
@@ -66,7 +66,7 @@ def arity(field: FieldInfo) -> Values:
     if get_origin(kind) is Literal:
         return {"metavar": "|".join(get_args(kind))}
     if get_origin(kind) is list:
-        return {"nargs": "+", "action": "extend", "metavar": "PATH"}
+        return {"nargs": "+", "action": "extend", "metavar": "PATH" if kind == list[str] else "N"}
     if get_origin(kind) is tuple:
         return {"nargs": "+", "metavar": "N"}
     return {"metavar": "TEXT" if str in (kind, *get_args(kind)) else "N"}

@@ -62,7 +62,7 @@ class Section(BaseModel):
     @classmethod
     def fields(cls) -> dict[str, FieldInfo]:
         """Every key's declaration, by its dotted name."""
-        found = {}
+        found: dict[str, FieldInfo] = {}
         for name, field in cls.model_fields.items():
             if isinstance(field.default, Section):
                 found |= {f"{name}.{inner}": below for inner, below in field.default.fields().items()}
@@ -72,7 +72,7 @@ class Section(BaseModel):
 
     def flat(self) -> Values:
         """Every key's value, by its dotted name."""
-        found = {}
+        found: Values = {}
         for name, value in self:
             if isinstance(value, Section):
                 found |= {f"{name}.{inner}": below for inner, below in value.flat().items()}
@@ -106,7 +106,7 @@ def shown_default(field: FieldInfo) -> str:
     return str(list(field.default) if isinstance(field.default, tuple) else field.default).lower()
 
 
-def convert(name: str, field: FieldInfo, text: str | list[str]) -> Any:
+def convert(name: str, field: FieldInfo, text: str | list[Any]) -> Any:
     """One key's value from what the user typed."""
     try:
         kind = Annotated[field.annotation, *field.metadata, Field()]  # type: ignore[name-defined, valid-type]

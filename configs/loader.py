@@ -26,7 +26,7 @@ def config_parser(command: str, description: str | None) -> Parser:
     """The arguments of a command that takes a CONFIG and every key as a flag."""
     parser = Parser(command, description, usage="%(prog)s [CONFIG] [--KEY VALUE ...]")
     parser.add_argument("config", nargs="?", metavar="CONFIG", help=f"a YAML file or a preset: {', '.join(presets())}")
-    parser.add_keys(Config, short={"data.path": "--data", "train.minutes": "--minutes"})
+    parser.add_keys(Config.fields(), short={"data.path": "--data", "train.minutes": "--minutes"})
     return parser
 
 
@@ -59,10 +59,8 @@ def find(name: str, extenders: list[Path]) -> Path:
     if os.path.exists(path):
         return path
     where = f"{extenders[-1]} extends {name}, but " if extenders else ""
-    known = list(presets())
-    raise UserError(
-        f"{where}{path} is neither a file nor a preset.{suggestion(name, known)}\nPresets: {', '.join(known)}"
-    )
+    near = suggestion(name, list(presets()))
+    raise UserError(f"{where}{path} is neither a file nor a preset.{near}\nPresets: {', '.join(presets())}")
 
 
 def anchored(values: Values, folder: Path) -> Values:

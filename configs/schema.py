@@ -21,6 +21,7 @@ from configs.keys import (
 )
 
 LENGTHS = ("train.steps", "train.epochs", "train.minutes")
+PLAN = (*LENGTHS, "train.replans", "train.restarts")
 
 
 class DataConfig(Section):
@@ -97,9 +98,12 @@ class TrainConfig(Section):
     recompute: bool = key(False, "save memory by running each sublayer again in the backward pass")
     log_every: Count = key(10, "steps between lines of metrics.jsonl")
     eval_every: Count | None = key(None, "steps between evaluations (default: often enough to draw a curve)")
+    eval_tokens: Count | None = key(None, "held-out tokens that training scores (default: by the model's size)")
     save_every: Count | None = key(None, "steps between checkpoints (default: every few minutes)")
     keep: Natural = key(0, "how many numbered snapshots to keep beside the last checkpoint")
     tensorboard: bool = key(False, "log for TensorBoard too; needs the extra `tensorboard`")
+    replans: list[Range] = key([], "written by plait: up to each [step, total], the schedule aimed at that total")
+    restarts: list[Natural] = key([], "written by plait: the steps after which the rate warms up again")
 
     @model_validator(mode="after")
     def one_length(self) -> Self:
@@ -151,10 +155,10 @@ class Config(Hardware):
 
 
 def merge(*layers: Mapping[str, Any]) -> Values:
-    """Later layers win. A length replaces the earlier one, whichever kind that is."""
+    """Later layers win. A length replaces the earlier one, whichever kind that is, and the plans made for it."""
     merged: Values = {}
     for layer in layers:
         if any(layer.get(name) is not None for name in LENGTHS):
-            merged = {name: value for name, value in merged.items() if name not in LENGTHS}
+            merged = {name: value for name, value in merged.items() if name not in PLAN}
         merged |= layer
     return merged

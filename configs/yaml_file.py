@@ -6,6 +6,7 @@ Every value is taken as the text that was typed, and the key's type decides what
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import webencodings
 import yaml
@@ -14,21 +15,30 @@ from configs.errors import UserError
 from configs.keys import Values, convert, suggestion
 from configs.schema import Config, YamlOnly
 
-MAX_BYTES = 1 << 18
+MAX_BYTES = 1 << 22  # room for a saved config that lists thousands of files
 MAX_DEPTH = 8
+MAX_ALIASES = 16
 FIELDS = YamlOnly.fields() | Config.fields()
 SECTIONS = {name.rpartition(".")[0] for name in FIELDS} - {""}
 
 
 def read(path: Path) -> Values:
     """The keys that the file sets. Null gives None."""
+    try:
+        return checked(path, compose(path))
+    except UserError as error:
+        if path.suffix.lower() in (".yaml", ".yml"):
+            raise
+        raise UserError(f"{error}\nIf {path} is data and not a config, put --data before it.") from None
+
+
+def checked(path: Path, root: yaml.Node | None) -> Values:
     values: Values = {}
     lines: dict[str, int] = {}
-    root = compose(path)
     for name, line, node in entries(root) if root else ():
         try:
             if name in lines:
-                raise UserError(f"{name or 'a key'} is given twice, first on line {lines[name]}. Keep one.")
+                raise UserError(f"{name} is given twice, first on line {lines[name]}. Keep one.")
             lines[name] = line
             if name in FIELDS:
                 values[name] = None if is_null(node) else convert(name, FIELDS[name], typed(name, node))
@@ -54,28 +64,30 @@ def is_null(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() in ("", "~", "null", "none")
 
 
-def typed(name: str, node: yaml.Node) -> str | list[str]:
+def typed(name: str, node: yaml.Node, depth: int = 2) -> str | list[Any]:
+    """Text, or lists of it at most `depth` deep."""
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
-    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return [item.value for item in node.value]
+    if isinstance(node, yaml.SequenceNode) and depth:
+        return [typed(name, item, depth - 1) for item in node.value]
     raise UserError(f"{name} should be a plain value. Put quotes round text that holds braces or a colon.")
 
 
 def compose(path: Path) -> yaml.Node | None:
     text = read_text(path)
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.BaseLoader):
+        depth = aliases = 0
+        for event in yaml.parse(text, yaml.CBaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise UserError(f"{path} is nested more than {MAX_DEPTH} deep, which no config is")
-        root: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if depth > MAX_DEPTH or aliases > MAX_ALIASES:
+                raise UserError(f"{path} is nested more than {MAX_DEPTH} deep or has more than {MAX_ALIASES} aliases")
+        root: yaml.Node | None = yaml.compose(text, yaml.CBaseLoader)
         return root
     except yaml.MarkedYAMLError as error:
         raise UserError(syntax_message(path, text, error)) from None
     except yaml.YAMLError:
-        raise UserError(f"{path} holds control characters, so it is not YAML. Data goes after --data.") from None
+        raise UserError(f"{path} holds control characters, so it is not YAML") from None
 
 
 def read_text(path: Path) -> str:
@@ -83,7 +95,7 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
-            raise UserError(f"{path} is over {MAX_BYTES >> 10} KiB, too large for a config. Data goes after --data.")
+            raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a config")
         return str(webencodings.decode(content, "utf-8", errors="strict")[0])
     except OSError as error:
         raise UserError(f"cannot read the config {path}: {error.strerror}") from None

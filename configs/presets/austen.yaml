@@ -1,0 +1,20 @@
+# Jane Austen's six novels, with two mHC streams: about a minute on two cores.
+data:
+  path: bundled:austen
+  tokenizer: bpe
+  vocab_size: 2048
+  val_fraction: 0.05
+model:
+  dim: 128
+  layers: 4
+  heads: 4
+  seq_len: 128
+  mhc:
+    streams: 2
+train:
+  steps: 1500
+  batch_size: 16
+optim:
+  name: adamw
+  lr: 4e-3
+  warmup: 100

@@ -1,0 +1,122 @@
+"""Generation with a key/value cache, through the same forward pass as training."""
+
+import math
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from configs.options import Sampling
+from data.tokenizer import Tokenizer
+from data.vocabulary import Vocabulary
+from model.parameters import Parameters
+from model.sampling import sample
+from model.transformer import Pass, attention_heads, depth, head
+from ops.interface import Layout, Tensor
+
+PANEL = 64  # a chunk's length is a multiple of this, which fills the back ends' tiles
+MAX_CHUNK = 512
+
+
+class Decoder:
+    """The next token's logits for `batch` sequences of equal length, of which it sees at most `window` tokens.
+
+    A text is read in chunks, up to its last token. That one, and each after it, takes a step of its own.
+    """
+
+    def __init__(self, weights: Parameters, batch: int, window: int, prompt_length: int) -> None:
+        self.weights, self.ops, self.batch = weights, weights.ops, batch
+        self.window = min(window, weights.config.seq_len)
+        self.chunk = chunk_length(min(prompt_length, self.window) - 1)
+        self.capacity = math.ceil(self.window / PANEL) * PANEL + self.chunk  # room for the last chunk's padding
+        self.heads = attention_heads(weights.config)
+        self.caches = [self.ops.cache(batch, self.capacity, self.heads) for _ in range(depth(weights.config))]
+        self.rows = np.zeros((batch, self.capacity), np.int32)  # the first `length` are in the caches
+        self.length = 0
+        self.prefill, self.step = self.ops.capture(self._prefill), self.ops.capture(self._step)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """The logits [B, V] after whole texts [B, S] or [1, S]. What they share with the last ones is not read again."""
+        rows = rows[:, -self.window :]
+        last = rows.shape[1] - 1
+        cached = min(self.length, last)
+        same = (rows[:, :cached] == self.rows[:, :cached]).all(axis=0)
+        self.rows[:, :last] = rows[:, :last]
+        for past in range(cached if same.all() else int(same.argmin()), last, self.chunk):
+            self.prefill(self.rows[:, past : past + self.chunk].copy(), np.array([past], np.int32))
+        self.length = last
+        return self.append(rows[:, last])
+
+    def append(self, rows: np.ndarray) -> np.ndarray:
+        """The logits [B, V] after one more token each. A full window starts again from its latter half."""
+        past = self.length
+        self.rows[:, past] = rows
+        if past == self.window:
+            return self.read(self.rows[:, past // 2 + 1 : past + 1].copy())
+        (logits,) = self.step(self.rows[:, past : past + 1].copy(), np.array([past], np.int32))
+        self.length += 1
+        return np.ascontiguousarray(self.ops.numpy(logits).T)
+
+    def warm_up(self) -> None:
+        """Record both passes now, so that a timing leaves that out."""
+        self.read(self.rows[:, :2].copy())
+        self.length = 0
+
+    def _forward(self, length: int, tokens: Tensor, past: Tensor) -> Tensor:
+        layout = Layout(self.batch, length, self.heads, past=past, capacity=self.capacity)
+        return Pass(self.weights, layout, caches=self.caches).forward(tokens)[0]
+
+    def _prefill(self, tokens: Tensor, past: Tensor) -> tuple[Tensor, ...]:
+        self._forward(self.chunk, tokens, past)
+        return ()
+
+    def _step(self, tokens: Tensor, past: Tensor) -> tuple[Tensor, ...]:
+        return (self.ops.logits(head(self.weights), self._forward(1, tokens, past)),)
+
+
+def chunk_length(tokens: int) -> int:
+    """The length that covers `tokens` in the fewest chunks, with the least padding."""
+    tokens = max(tokens, 1)
+    return math.ceil(tokens / math.ceil(tokens / MAX_CHUNK) / PANEL) * PANEL
+
+
+class Generator:
+    """Draws token ids from a decoder."""
+
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, vocabulary: Vocabulary, settings: Sampling) -> None:
+        self.decoder, self.tokenizer, self.vocabulary, self.settings = decoder, tokenizer, vocabulary, settings
+
+    def generate(self, prompt: list[int], lanes: range, stops: Collection[int]) -> Iterator[dict[int, int]]:
+        """Step by step, the id drawn in each lane that is still running. A lane ends with one of `stops`.
+
+        A lane is a sample's number, and names its random draws. The decoder must have a sequence for each.
+        """
+        running, ids = list(lanes), np.zeros(self.decoder.batch, np.int32)
+        for step in range(self.settings.tokens):
+            if step:
+                logits = self.decoder.append(self.vocabulary.to_rows(ids))
+            else:
+                logits = self.decoder.read(self.vocabulary.to_rows(prompt)[None])
+            drawn = {}
+            for lane in running:
+                full = self.vocabulary.expand(logits[lanes.index(lane)])[: self.tokenizer.size]  # less any padding
+                ids[lanes.index(lane)] = drawn[lane] = sample(full, self.settings, step, lane)
+            yield drawn
+            running = [lane for lane in running if drawn[lane] not in stops]
+            if not running:
+                return
+
+    def stream(self, prompt: list[int], lane: int = 0) -> Iterator[str]:
+        """One continuation's text, as it is drawn."""
+        spell, stops = self.tokenizer.decoder(prompt), self.tokenizer.stops
+        for drawn in self.generate(prompt, range(lane, lane + 1), stops):
+            if drawn[lane] not in stops:
+                yield spell(drawn[lane])
+
+
+def sample_text(
+    weights: Parameters, tokenizer: Tokenizer, vocabulary: Vocabulary, prompt: str, tokens: int, seed: int
+) -> str:
+    """The prompt and one continuation, at the default settings."""
+    ids = tokenizer.encode_prompt(prompt)
+    decoder = Decoder(weights, 1, len(ids) + tokens, len(ids))
+    return prompt + "".join(Generator(decoder, tokenizer, vocabulary, Sampling(tokens=tokens, seed=seed)).stream(ids))
