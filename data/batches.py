@@ -87,7 +87,7 @@ class StreamWindows:
         return np.minimum(random.permutation(self.count) * self.seq_len + shift, self.tokens - 1 - self.seq_len)
 
     def read(self, places: np.ndarray) -> Batch:
-        ids = self.stream.windows(places, self.seq_len + 1)
+        ids = self.stream.windows(places, self.seq_len + 1).astype(np.int32)
         inside = np.arange(self.seq_len) < (self.tokens - 1 - places)[:, None]
         return Batch(ids[:, :-1], ids[:, 1:], inside.astype(np.float32), None)
 

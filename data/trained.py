@@ -1,0 +1,76 @@
+"""The tokenizers that plait makes itself, but for the SentencePiece kind."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from configs.errors import UserError
+from data.tokenizer import END_OF_TEXT, TURN_END, TURN_START, Tokenizer, byte_characters, code_points
+
+SPECIALS = [END_OF_TEXT, TURN_START, TURN_END]  # always there, so that any model can be tuned to chat later
+LONGEST_TOKEN = 64  # characters
+
+
+def characters(texts: Iterable[str]) -> Tokenizer:
+    """One id for each character in `texts`, in code point order, and for the newline."""
+    seen = np.zeros(0x110000, bool)
+    seen[code_points("\n")] = True
+    for text in texts:
+        seen[code_points(text)] = True
+    backend = tokenizers.Tokenizer(models.BPE({chr(code): id for id, code in enumerate(seen.nonzero()[0])}, []))
+    backend.decoder = decoders.Fuse()
+    return _finished("char", backend)
+
+
+def byte_pairs(texts: Iterable[str], size: int) -> Tokenizer:
+    """GPT-2's kind of BPE, which llama.cpp knows by name. It has fewer than `size` ids if merges run out."""
+    check_size(size, 256 + len(SPECIALS), "bpe")
+    pieces, merges = learn(_byte_level([], []), texts, size - len(SPECIALS), initial_alphabet=byte_characters())
+    return _finished("bpe", _byte_level([piece for piece in pieces if len(piece) > 1], merges))
+
+
+def plain_bytes() -> Tokenizer:
+    return _finished("byte", _byte_level([], []))
+
+
+def numbers(size: int) -> Tokenizer:
+    """For token files whose tokenizer is unknown: the text of an id is its number."""
+    backend = tokenizers.Tokenizer(models.WordLevel({str(id): id for id in range(size)}, unk_token="0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return Tokenizer("ids", backend.to_str(), end_of_text=None, start=0, stops=())
+
+
+def learn(
+    backend: tokenizers.Tokenizer, texts: Iterable[str], size: int, **options: Any
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """The pieces (the alphabet first, then in the order learned) and the merges."""
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, min_frequency=2, max_token_length=LONGEST_TOKEN, show_progress=False, **options
+    )
+    backend.train_from_iterator(texts, trainer)
+    model = json.loads(backend.to_str())["model"]
+    return sorted(model["vocab"], key=model["vocab"].get), [(left, right) for left, right in model["merges"]]
+
+
+def check_size(size: int, least: int, kind: str) -> None:
+    if size < least:
+        raise UserError(f"data.vocab_size is {size}, and a {kind} tokenizer needs at least {least}.")
+
+
+def _byte_level(merged: list[str], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
+    """Ids 0 to 255 are the bytes."""
+    ids = {piece: id for id, piece in enumerate(byte_characters() + merged)}
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _finished(kind: Any, backend: tokenizers.Tokenizer) -> Tokenizer:
+    backend.add_special_tokens(SPECIALS)
+    end = backend.token_to_id(END_OF_TEXT)
+    return Tokenizer(kind, backend.to_str(), end_of_text=end, start=end, stops=(end,))
