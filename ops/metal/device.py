@@ -236,7 +236,9 @@ class Metal(Ops):
     # The optimizer
 
     def gradient_norm(self, weights: Sequence[Weight]) -> mx.array:
-        return mx.stack([weight.arrays["gradient"].square().sum() for weight in weights]).sum(keepdims=True).sqrt()
+        # Summing each row first keeps the rounding error small.
+        squares = [weight.arrays["gradient"].square().sum(-1).sum() for weight in weights]
+        return mx.stack(squares).sum(keepdims=True).sqrt()
 
     def adamw(self, weights: Sequence[Weight], norm: mx.array, rates: mx.array, settings: AdamW) -> None:
         lr, correction1, correction2 = rates[0], rates[1], rates[2]

@@ -126,6 +126,7 @@ def mixed(mix: mx.array, streams: mx.array) -> mx.array:
 
 def log_softmax(logits: mx.array, shared: float) -> mx.array:
     """[T, V], with `shared` added to the last row's logit."""
+    logits = logits - logits.max(axis=1, keepdims=True)  # or large logits would round the log-sum-exp
     if shared:
         rows = logits.shape[1]
         logits = logits + shared * (mx.arange(rows) == rows - 1)
