@@ -50,7 +50,9 @@ class Parser(argparse.ArgumentParser):
 
     def value(self, name: str, text: str | list[str]) -> Any:
         field = self.keys[name]
-        if text in ("null", ["null"]) and field.default != "":  # as in YAML, except in free text such as a prompt
+        if isinstance(text, str) and field.default == "":  # free text such as a prompt, which is UTF-8 in any locale
+            return text.encode(errors="surrogateescape").decode(errors="replace")
+        if text in ("null", ["null"]):
             return None
         return convert("--" + (name if "." in name else name.replace("_", "-")), field, text)
 

@@ -80,6 +80,9 @@ class Section(BaseModel):
                 found[name] = value
         return found
 
+    def changed(self, values: Mapping[str, Any]) -> Self:
+        return self.build(self.flat() | dict(values))
+
     @classmethod
     def build(cls, values: Mapping[str, Any]) -> Self:
         """The defaults with `values` laid over them. Raises UserError."""

@@ -91,4 +91,4 @@ def absolute(path: str, folder: Path) -> str:
 
 def dump(config: Config) -> str:
     """Every key as YAML, which `load` reads back to the same config."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return yaml.dump(config.model_dump(), Dumper=yaml_file.Dumper, sort_keys=False)

@@ -1,9 +1,10 @@
-"""Reads a YAML file of keys.
+"""Reads and writes YAML files of keys.
 
 Every value is taken as the text that was typed, and the key's type decides what it means. So `3e-4` is a number and
 `no` a file name where those are expected, which YAML's own guesses get wrong.
 """
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,16 @@ from configs.schema import Config, YamlOnly
 MAX_BYTES = 1 << 22  # room for a saved config that lists thousands of files
 MAX_DEPTH = 8
 MAX_ALIASES = 16
+NULL = re.compile(r"(|~|null|none)\Z", re.IGNORECASE)
 FIELDS = YamlOnly.fields() | Config.fields()
 SECTIONS = {name.rpartition(".")[0] for name in FIELDS} - {""}
+
+
+class Dumper(yaml.SafeDumper):
+    """Quotes any text that `read` would take for null."""
+
+
+Dumper.add_implicit_resolver("tag:yaml.org,2002:null", NULL, list("nN"))
 
 
 def read(path: Path) -> Values:
@@ -61,7 +70,7 @@ def entries(node: yaml.Node, name: str = "", line: int = 1) -> Iterator[tuple[st
 
 
 def is_null(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() in ("", "~", "null", "none")
+    return isinstance(node, yaml.ScalarNode) and not node.style and bool(NULL.match(node.value))
 
 
 def typed(name: str, node: yaml.Node, depth: int = 2) -> str | list[Any]:

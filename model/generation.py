@@ -35,7 +35,7 @@ class Decoder:
         self.prefill, self.step = self.ops.capture(self._prefill), self.ops.capture(self._step)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """The logits [B, V] after whole texts [B, S] or [1, S]. What they share with the last ones is not read again."""
+        """The logits [B, V] after whole texts [B, S] or [1, S]. What the cache holds of them is not read again."""
         rows = rows[:, -self.window :]
         last = rows.shape[1] - 1
         cached = min(self.length, last)

@@ -1,0 +1,36 @@
+# Each target sets up .venv if it has to. ARGS goes to `plait train` or to pytest.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable
+
+.PHONY: train test test-peers lint format
+
+train: .venv/has-plait
+	$(BIN)/plait train austen $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-peers: .venv/has-peers
+	$(BIN)/pytest --peers $(ARGS)
+
+lint: .venv/has-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: .venv/has-test
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "plait needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/has-plait: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@ .venv/has-plait

@@ -1,0 +1,55 @@
+"""Talk to a model, one line a message. /new forgets the conversation, Ctrl-C cuts a reply short, and Ctrl-D leaves."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+
+from configs.errors import UserError
+from configs.options import ChatOptions, model_parser
+
+TYPICAL_MESSAGE = 64  # tokens
+
+
+def main(argv: list[str]) -> None:
+    arguments = model_parser("chat", __doc__, ChatOptions).parse_args(argv)
+    options = ChatOptions.build(arguments.values)
+
+    from data.chat import for_chat
+    from model.conversation import Conversation
+    from model.files.loading import open_model
+    from model.generation import Decoder, Generator
+    from scripts.loading import load
+
+    checkpoint = open_model(arguments.model)
+    tokenizer = for_chat(checkpoint.tokenizer)
+    decoder = Decoder(load(checkpoint, options), batch=1, window=options.seq_len, prompt_length=TYPICAL_MESSAGE)
+    conversation = Conversation(Generator(decoder, tokenizer, checkpoint.vocabulary, options), options.system)
+    if checkpoint.tokenizer.chat_template is None:
+        print("This model has no chat template, so it may never have seen a chat. Try `plait sample`.", file=sys.stderr)
+    for message in messages():
+        if message == "/new":
+            conversation.forget()
+            continue
+        try:
+            for text in conversation.reply(message):
+                print(text, end="", flush=True)
+        except (KeyboardInterrupt, UserError) as error:
+            if not sys.stdin.isatty():
+                raise
+            print(error, end="", file=sys.stderr)  # a person can try again
+        print(flush=True)
+
+
+def messages() -> Iterator[str]:
+    """The lines of stdin that are not blank."""
+    sys.stdin.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        print(__doc__, file=sys.stderr)
+        with suppress(ImportError):  # it gives input() editing and history; Windows has those without it
+            import_module("readline")
+    with suppress(EOFError):
+        while True:
+            if message := input("\n> " if interactive else "").removeprefix("\ufeff").strip():
+                yield message

@@ -1,0 +1,27 @@
+"""Show the devices that plait can use here, and the presets."""
+
+import platform
+
+from configs.flags import Parser
+from configs.loader import presets
+from plait import __version__
+
+
+def main(argv: list[str]) -> None:
+    Parser("info", __doc__).parse_args(argv)
+
+    from ops.devices import open_device
+    from training.devices import gpu_report
+
+    print(f"plait {__version__}, Python {platform.python_version()}, {platform.system()} on {platform.machine()}")
+    cpu = open_device("cpu")
+    memory = f"{cpu.free_memory() / 2**30:.1f} GiB free"
+    table("Devices", {"cpu": f"{cpu.describe()}; {memory}; precision auto is {cpu.precision}"} | gpu_report())
+    first_lines = {name: path.read_text(encoding="utf-8").splitlines()[0] for name, path in presets().items()}
+    table("Presets", {name: line.removeprefix("# ") for name, line in first_lines.items()})
+
+
+def table(title: str, rows: dict[str, str]) -> None:
+    print(f"\n{title}")
+    for name, text in rows.items():
+        print(f"  {name:14} {text}")

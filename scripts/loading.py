@@ -1,0 +1,17 @@
+"""What sample, chat and eval do first."""
+
+import sys
+
+from configs.schema import Hardware
+from model.files.checkpoint import Checkpoint
+from model.files.loading import load_weights
+from model.parameters import Parameters
+from training.devices import choose_device
+
+
+def load(checkpoint: Checkpoint, hardware: Hardware) -> Parameters:
+    """The weights on the chosen device. Says what was loaded."""
+    ops = choose_device(hardware.device, hardware.precision, hardware.threads)
+    weights = load_weights(checkpoint, ops)
+    print(f"Loaded {checkpoint.describe()}, on {ops.device} in {ops.precision}", file=sys.stderr)
+    return weights
