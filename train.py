@@ -1,0 +1,86 @@
+"""Train a language model, fine-tune one with --init, or go on with a run with --resume."""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from configs import loader
+from configs.errors import run_command
+from configs.keys import Values
+from configs.schema import Config
+from training.schedule import learning_rate
+from training.signals import StopRequest
+
+if TYPE_CHECKING:
+    from training.run import Run
+
+
+def train(run: "Run", stop: StopRequest) -> None:
+    """Every rank runs this loop in step. A step depends on nothing but the config, its number and the one before."""
+    every = run.config.train
+    for step in run.remaining_steps():
+        last = step == run.steps
+        evaluates = last or step % (every.eval_every or 1) == 0
+        logs = evaluates or step % every.log_every == 0
+
+        batch = run.batch(step)
+        lr = learning_rate(run.config, step)
+        measured = run.optimize(batch, step, lr, measure=logs or run.paces(step))  # only then does a GPU wait
+
+        if measured:
+            run.check(measured.loss, measured.grad_norm)
+            if logs:
+                run.log({"loss": measured.loss, "lr": lr, "grad_norm": measured.grad_norm}, evaluates)
+            if run.paces(step):
+                run.keep_pace()
+        stops, saves = run.ranks.total([stop.signal, run.save_is_due()])
+        if last or stops or saves:
+            run.save()
+        if stops:
+            break
+
+
+def launch(given: Values, resume: str | None) -> None:
+    """Set up on every rank, train, and let the leader tell how it went."""
+    from training import setup, summary
+    from training.ranks import joined
+
+    with joined() as ranks:
+        run = setup.resume(resume, given, ranks) if resume else setup.start(given, ranks)
+        with StopRequest() as stop, closing(run):
+            train(run, stop)
+        step, stopped = run.progress.step, run.progress.step < run.steps
+        folder, ops, chats = Path(run.config.out or ""), run.weights.ops, bool(run.corpus.tokenizer.chat_template)
+        del run
+        if ranks.leads and stopped:
+            summary.say_stopped(folder, step, ranks.count)
+        elif ranks.leads:
+            summary.conclude(folder, ops, chats)
+    if stopped and stop.signal:
+        sys.exit(128 + stop.signal)
+
+
+def main(argv: list[str]) -> None:
+    """The keys are read and checked before any heavy library is imported, so that a mistake is answered at once."""
+    parser = loader.config_parser("train", __doc__)
+    parser.add_argument("--resume", metavar="RUN", help="go on from this run folder's last checkpoint")
+    parser.add_argument(
+        "--preview", action="store_true", help="show examples, with the counted tokens marked, and stop"
+    )
+    arguments = parser.parse_args(argv)
+    given = loader.given(arguments)
+    if arguments.preview and arguments.resume:
+        parser.error("--preview shows the data of a new run. For an old one, give its config.yaml as CONFIG.")
+    if not (arguments.resume or given.keys() & {"init", "train.minutes"}):  # those supply keys of their own
+        Config.of(given)
+    if arguments.preview:
+        from training.setup import preview
+
+        print(preview(given))
+    else:
+        launch(given, arguments.resume)
+
+
+if __name__ == "__main__":
+    run_command(main, sys.argv[1:])

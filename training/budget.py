@@ -1,0 +1,109 @@
+"""The rule behind --minutes: from the corpus's size and the arithmetic that fits in the time, to the keys left unset.
+
+docs/training.md explains it. Everything here is a pure function.
+"""
+
+import math
+
+from configs.keys import Values
+from configs.schema import Config, ModelConfig
+from model.transformer import depth
+
+# The vocabulary is about the root of the characters that the run can read.
+VOCABULARY_SCALE = 1.0
+VOCABULARY_RANGE = (512, 32768)
+FLOPS_PER_CHARACTER = 2e6
+
+# The model is the one on this ladder that gets nearest to so many tokens for each parameter.
+WIDTHS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+TOKENS_PER_PARAMETER = 20
+PARAMETERS_PER_DISTINCT_TOKEN = 4  # at most, since a larger model would learn the corpus by heart
+FEWEST_LAYERS = 2
+WIDTH_PER_LAYER = 64
+WIDE = 256  # from here on, heads have 64 channels instead of 32
+
+# The context grows as the cube root of the tokens trained on, and the batch as their square root.
+CONTEXT_SCALE = 0.5
+CONTEXT_RANGE = (64, 1024)
+BATCH_SCALE = 0.6
+BATCH_TOKENS_RANGE = (512, 1 << 17)
+
+OPTIMIZER = "muon"
+LR_AT_128 = {"muon": 8e-3, "adamw": 4e-3}  # falls as the root of the width
+WARMUP_SHARE = 0.02
+
+# Data that is seen many times calls for dropout, and for a weight decay that forgets within a few epochs.
+FRESH_EPOCHS = 4
+DROPOUT_PER_DOUBLING = 0.05
+MOST_DROPOUT = 0.3
+MEMORY_EPOCHS = 8
+WEIGHT_DECAY_RANGE = (0.1, 2.0)
+
+
+def choose_vocabulary(given: Values, characters: int, flops: float) -> Values:
+    if "data.vocab_size" in given or given.get("data.tokenizer", "bpe") not in ("bpe", "sentencepiece"):
+        return {}
+    readable = min(characters, flops / FLOPS_PER_CHARACTER)
+    return {"data.vocab_size": power_of_two(VOCABULARY_SCALE * readable**0.5, *VOCABULARY_RANGE)}
+
+
+def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
+    """For `distinct` training tokens and a vocabulary of `rows`. Keys in `given` are respected and not returned."""
+
+    def misfit(shape: Values) -> float:
+        model = Config.of(shape, given).model
+        size, tokens = matrix_values(model, rows, model.layers), flops / flops_per_token(model, rows)
+        return abs(math.log(size / min(tokens / TOKENS_PER_PARAMETER, PARAMETERS_PER_DISTINCT_TOKEN * distinct)))
+
+    chosen = min((shape_at(width, given) for width in WIDTHS), key=misfit)
+    tokens = flops / flops_per_token(Config.of(chosen, given).model, rows)
+    context = power_of_two(CONTEXT_SCALE * tokens ** (1 / 3), *CONTEXT_RANGE)
+    chosen |= {"model.seq_len": min(context, max(distinct - 1, 1)), "optim.name": OPTIMIZER, "optim.schedule": "wsd"}
+
+    config = Config.of(chosen, given)
+    batch_tokens = power_of_two(BATCH_SCALE * tokens**0.5, *BATCH_TOKENS_RANGE)
+    chosen["train.batch_size"] = max(1, batch_tokens // (config.model.seq_len * config.train.accumulate))
+    chosen["optim.lr"] = float(f"{LR_AT_128[config.optim.name] * (128 / config.model.dim) ** 0.5:.2g}")
+
+    config = Config.of(chosen, given)
+    doublings = max(0.0, math.log2(tokens / distinct / FRESH_EPOCHS))
+    decay = step_tokens(config) / (MEMORY_EPOCHS * distinct * (config.optim.lr or 1))  # forgets in 1 / (lr·decay) steps
+    chosen["model.dropout"] = round(min(DROPOUT_PER_DOUBLING * doublings, MOST_DROPOUT), 2)
+    chosen["optim.weight_decay"] = round(clamp(decay, *WEIGHT_DECAY_RANGE), 2)
+    chosen["optim.warmup"] = math.ceil(WARMUP_SHARE * tokens / step_tokens(config))
+    return {name: value for name, value in chosen.items() if name not in given}
+
+
+def shape_at(width: int, given: Values) -> Values:
+    """The ladder's model of about this width, bent to fit the keys that are given."""
+    kv_heads = given.get("model.kv_heads", 1)
+    unit = 2 * (given.get("model.heads") or kv_heads)
+    dim = given.get("model.dim", unit * -(-width // unit))
+    size = 64 if dim >= WIDE else 32
+    possible = [heads for heads in range(kv_heads, dim, kv_heads) if dim % (2 * heads) == 0]
+    heads = min(possible, key=lambda heads: abs(math.log(dim / heads / size)), default=1)
+    layers = max(FEWEST_LAYERS + width // WIDTH_PER_LAYER, *given.get("model.mhc.layers", [0]))
+    return {"model.dim": dim, "model.layers": layers, "model.heads": heads, "model.seq_len": CONTEXT_RANGE[0]}
+
+
+def matrix_values(model: ModelConfig, rows: int, blocks: int) -> int:
+    """In the head and that many blocks."""
+    attention = 2 * (model.dim + model.kv_heads * model.head_size)
+    return model.dim * (rows + blocks * (attention + (2 if model.activation == "gelu" else 3) * model.hidden))
+
+
+def flops_per_token(model: ModelConfig, rows: int) -> float:
+    """Forward and backward."""
+    return 6 * (matrix_values(model, rows, depth(model)) + depth(model) * model.dim * model.seq_len)
+
+
+def step_tokens(config: Config) -> int:
+    return config.train.accumulate * config.train.batch_size * config.model.seq_len
+
+
+def power_of_two(near: float, low: int, high: int) -> int:
+    return 2 ** round(math.log2(clamp(near, low, high)))
+
+
+def clamp(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)

@@ -1,0 +1,101 @@
+"""How a run's config comes about: fine-tuning's defaults, what resuming may change, and what follows from the data."""
+
+import math
+
+from configs.errors import UserError
+from configs.keys import Values
+from configs.schema import LENGTHS, Config, Hardware
+from model.files.checkpoint import Checkpoint
+from training.budget import clamp, step_tokens
+from training.schedule import final_rate
+
+DEFAULT_EPOCHS = 8
+DEFAULT_STEPS_RANGE = (100, 1000)
+MOST_WARMUP_SHARE = 0.1  # of the steps, unless optim.warmup is set
+
+FINE_TUNING: Values = {"train.epochs": 1, "optim.schedule": "linear", "optim.warmup": 10, "optim.weight_decay": 0.0}
+FINE_TUNING_LR = 3e-4  # at most; it is also at most 0.06 / dim
+FINE_TUNING_CONTEXT = 1024  # at most
+FINE_TUNING_BATCH_TOKENS = 1024
+
+EVAL_WORK = 2e11  # parameters times held-out tokens
+EVAL_TOKENS_RANGE = (8192, 32768)
+EVAL_SHARE = 0.025  # of the run's time
+MOST_EVALUATIONS = 50
+STEP_OVER_FORWARD = 3  # the cost of training on a token over that of scoring it
+
+LOGGING = ("train.log_every", "train.eval_every", "train.save_every", "train.keep", "train.tensorboard")
+SAME_IF_EQUIVALENT = ("data.path", "data.val_path", "train.batch_size", "train.accumulate", "train.recompute")
+RESUMING_MAY_CHANGE = (*Hardware.fields(), *LOGGING, *LENGTHS, *SAME_IF_EQUIVALENT)
+
+
+def fine_tuning(source: Checkpoint, given: Values) -> Values:
+    """The defaults under `init`. Raises UserError if `given` asks for a model that the source's weights do not fit."""
+    model = source.config.model
+    inherited = {f"model.{name}": value for name, value in model.flat().items() if name != "dropout"}
+    inherited["data.tokenizer"] = source.config.data.tokenizer if source.progress else given["init"]
+    inherited["data.vocab_size"] = source.config.data.vocab_size if source.progress else source.vocabulary.size
+    fixed = ["data.vocab_size", *(f"model.{name}" for name in ("dim", "layers", "heads", "kv_heads", "hidden"))]
+    fixed += ["model.activation"]
+    fixed += ["data.tokenizer"] * (given.get("data.tokenizer") != source.tokenizer.kind)
+    fixed += ["model.tie_embeddings"] * (not model.tie_embeddings)
+    fixed += ["model.mhc.streams", "model.mhc.layers"] * (model.mhc.streams > 1)
+    if changes := differences(inherited, given, fixed):
+        raise UserError(f"init supplies the architecture and the tokenizer, and {changes}. Leave that unset.")
+    return FINE_TUNING | {"optim.lr": float(f"{min(FINE_TUNING_LR, 0.06 / model.dim):.2g}")} | inherited
+
+
+def resumed(saved: Config, given: Values) -> Config:
+    """`saved` with all of `given` but the length. Raises UserError if that would make it another run."""
+    if changes := differences(saved.flat(), given, [name for name in given if name not in RESUMING_MAY_CHANGE]):
+        raise UserError(
+            f"--resume may change the device, the threads, the logging and the length, but {changes}.\n"
+            "To go on from these weights with other settings, start a new run with --init."
+        )
+    config = saved.changed({name: value for name, value in given.items() if name not in LENGTHS})
+    if step_tokens(config) != step_tokens(saved):
+        sequences = saved.train.batch_size * saved.train.accumulate
+        raise UserError(f"--resume needs train.batch_size times train.accumulate to stay {sequences}.")
+    return config
+
+
+def differences(saved: Values, given: Values, names: list[str]) -> str:
+    changed = [name for name in names if given.get(name, saved[name]) != saved[name]]
+    return " and ".join(f"{name} is {saved[name]} there, not {given[name]}" for name in changed)
+
+
+def steps_in(config: Config, epochs: float, windows: int) -> int:
+    return math.ceil(epochs * windows / (config.train.batch_size * config.train.accumulate))
+
+
+def length(config: Config, windows: int) -> int:
+    """In steps, for a run that is not timed."""
+    if config.train.steps is not None:
+        return config.train.steps
+    if config.train.epochs is not None:
+        return steps_in(config, config.train.epochs, windows)
+    return int(clamp(steps_in(config, DEFAULT_EPOCHS, windows), *DEFAULT_STEPS_RANGE))
+
+
+def resolved(config: Config, given: Values, steps: int, parameters: int, held_out_tokens: int) -> Config:
+    """The config with its length in steps, and with a value for every key whose default depends on that."""
+    train = config.train
+    eval_tokens = train.eval_tokens or int(clamp(EVAL_WORK / parameters, *EVAL_TOKENS_RANGE))
+    cost = evaluation_steps(config, clamp(held_out_tokens, config.model.seq_len, eval_tokens))
+    logs = math.ceil(max(cost / EVAL_SHARE, steps / MOST_EVALUATIONS, 1) / train.log_every)
+    values: Values = {
+        "train.steps": steps,
+        "train.epochs": None,
+        "train.minutes": None,
+        "train.eval_tokens": eval_tokens,
+        "train.eval_every": train.eval_every or logs * train.log_every,
+        "optim.min_lr": final_rate(config),
+    }
+    if steps and "optim.warmup" not in given:
+        values["optim.warmup"] = min(config.optim.warmup, math.ceil(MOST_WARMUP_SHARE * steps))
+    return config.changed(values)
+
+
+def evaluation_steps(config: Config, tokens: float) -> float:
+    """The steps that could be taken while `tokens` are scored."""
+    return tokens / STEP_OVER_FORWARD / step_tokens(config)

@@ -1,0 +1,70 @@
+"""Fitting a run into its minutes: the speed is measured beforehand, and the clock then corrects the number of steps."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from configs.schema import Config
+from data.batches import Batch
+from data.vocabulary import Vocabulary
+from model.parameters import Parameters
+from ops.interface import Ops
+from training.budget import flops_per_token, step_tokens
+from training.step import Step
+
+PROBE_ROWS = 1024
+PROBE_SECONDS = 0.1
+FEWEST_STEPS = 3  # planned at first, so that the clock gets a say
+SLACK = 0.02  # of the time; a plan that would end this near the deadline stands
+WINDOW = 0.2  # of the time; the speed is that of this last stretch
+CHECKS = 50  # at least, in a run
+CLOSING_SECONDS = 0.2  # to draw the curves and the sample
+CLOSING_SECONDS_PER_PARAMETER = 3e-8  # to save
+
+
+class Speed(NamedTuple):
+    flops: float  # in a second
+    spent: float  # seconds in measuring it, compilation aside
+
+
+def measure_speed(ops: Ops, threads: int) -> Speed:
+    """Trains a model that is large enough to fill the device, for a few steps."""
+    dim, sequences = (128, 4 * threads) if ops.device == "cpu" else (384, 32)
+    config = Config.of({"model.dim": dim, "model.layers": 2, "model.seq_len": 128, "train.batch_size": sequences})
+    weights = Parameters(ops, config.model, PROBE_ROWS, trainable=True)
+    weights.initialise(seed=0)
+    step = Step(weights, config, Vocabulary.full(PROBE_ROWS))
+    tokens = (np.arange(step_tokens(config), dtype=np.int32) % PROBE_ROWS).reshape(sequences, -1)
+    batch = Batch(tokens, tokens, np.ones(tokens.shape, np.float32), None)
+    step(batch, 1, 0.0)  # compiles
+    times = [time.perf_counter()]
+    while times[-1] - times[0] < PROBE_SECONDS:
+        step(batch, 1, 0.0)
+        times.append(time.perf_counter())
+    flops = flops_per_token(config.model, PROBE_ROWS) * tokens.size / float(np.median(np.diff(times)))
+    return Speed(flops, times[-1] - times[0])
+
+
+class Pacer:
+    """Looks at the clock after some steps, ever more often towards the end, and says how many there should be."""
+
+    def __init__(self, step: int, evaluation_steps: float, parameters: int) -> None:
+        self.due = step + 1
+        self.closing_steps = evaluation_steps + 1  # the first step, which the deadline leaves out
+        self.closing_seconds = CLOSING_SECONDS + CLOSING_SECONDS_PER_PARAMETER * parameters
+        self.history: list[tuple[int, float]] = []
+
+    def total(self, step: int, total: int, now: float, deadline: float) -> int:
+        """The steps that the run should have in all, now that `step` is done. Sets `due`, the next one to ask at."""
+        if self.history:
+            older = [entry for entry in self.history if entry[1] < now - WINDOW * deadline]
+            then, began = (older or self.history[:1])[-1]
+            pace = (now - began) / (step - then)
+            closing = min(self.closing_steps * pace + self.closing_seconds, deadline / 2)
+            fitting = (deadline - closing - now) / pace
+            if abs(step + fitting - total) * pace > SLACK * deadline:
+                total = step + max(1, round(fitting))
+        self.history.append((step, now))
+        self.due = step + max(1, min(step - self.history[0][0], (total - step) // 3, total // CHECKS))
+        return total

@@ -1,0 +1,86 @@
+"""What a run says on the terminal."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+from training.folder import Line
+
+PLAIN_SECONDS = 10  # between lines, without a terminal
+OVERFIT = 0.01  # the share by which the held-out loss has to be above its lowest
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # the terminal may have been closed, and the run has yet to save
+        print(text, file=sys.stderr, flush=True)
+
+
+def say_table(rows: Mapping[str, str]) -> None:
+    say("\n".join(f"{name:<9}{text}" for name, text in rows.items() if text))
+
+
+def command(*words: str | Path) -> str:
+    """A plait command, as it can be typed where this one was."""
+    program = sys.argv[0] if Path(sys.argv[0]).stem == "plait" and not shutil.which("plait") else "plait"
+    return shlex.join(word.as_posix() if isinstance(word, Path) else word for word in (Path(program), *words))
+
+
+class ProgressBar:
+    """A bar on a terminal, and a plain line now and then elsewhere."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.held_out = total, ""
+        self.bar: tqdm | None = None
+        self.previous: Line | None = None
+        self.said_at = -float(PLAIN_SECONDS)
+
+    def show(self, line: Line) -> None:
+        if "val_loss" in line:
+            self.held_out = f"held-out {line['val_loss']:.4f}"
+        previous, self.previous = self.previous or {"step": 0, "tokens": 0, "seconds": 0.0}, line
+        step, seconds = line["step"], line["seconds"] - previous["seconds"]
+        parts = [self.held_out]
+        if "loss" in line:
+            speed = (line["tokens"] - previous["tokens"]) / seconds
+            left = tqdm.format_interval((self.total - step) * seconds / (step - previous["step"]))
+            parts = [f"loss {line['loss']:.4f}", self.held_out, f"{speed:,.0f} tokens/s", f"{left} left"]
+        text = ", ".join(filter(None, parts))
+        if sys.stderr.isatty() or self.bar is not None:
+            with suppress(OSError):
+                self._draw(step, text)
+        elif text and (step == self.total or line["seconds"] - self.said_at >= PLAIN_SECONDS):
+            self.said_at = line["seconds"]
+            say(f"step {step:,} of {self.total:,}: {text}")
+
+    def close(self) -> None:
+        if self.bar is not None:
+            with suppress(OSError):
+                self.bar.close()
+
+    def _draw(self, step: int, text: str) -> None:
+        if self.bar is None:
+            layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
+            self.bar = tqdm(None, text, self.total, initial=step, bar_format=layout, dynamic_ncols=True, miniters=1)
+        self.bar.total, self.bar.desc = self.total, text
+        self.bar.update(step - self.bar.n)
+
+
+def outcome(lines: Sequence[Line]) -> str:
+    """The held-out loss at the end, and a remark if the model has begun to overfit."""
+    scored = [line for line in lines if "val_loss" in line]
+    if not scored:
+        return "No data was held out, so there is no held-out loss."
+    last, best = scored[-1], min(scored, key=lambda line: line["val_loss"])
+    text = f"Held-out loss {last['val_loss']:.4f}, or {last['val_bits_per_byte']:.3f} bits per byte."
+    if last["val_loss"] - best["val_loss"] > OVERFIT * abs(best["val_loss"]):
+        text += (
+            f"\nThe model has begun to overfit: that loss was lowest at step {best['step']:,} "
+            f"({best['val_loss']:.4f}), which best.safetensors keeps.\n"
+            "More data, more model.dropout, a smaller model or a shorter run would help."
+        )
+    return text

@@ -1,0 +1,69 @@
+"""A run's first and last words: what will run, and what came of it."""
+
+import gc
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+from configs.keys import Values
+from model import parameters
+from model.files.formats import exportable
+from model.files.loading import load_weights, open_model
+from ops.interface import Ops
+from training.budget import clamp, step_tokens
+from training.folder import read_metrics
+from training.memory import estimate, in_units
+from training.report import command, outcome, say, say_table
+from training.run import Run
+
+SAMPLE_WORK = 2e9  # parameters times tokens
+SAMPLE_TOKENS_RANGE = (24, 200)
+
+
+def introduce(run: Run, origin: str, chosen: Values) -> None:
+    config, corpus, ops, ranks = run.config, run.corpus, run.weights.ops, run.ranks
+    model, optim, sequences = config.model, config.optim, step_tokens(config) // config.model.seq_len
+    shape = [f"dim {model.dim}", f"{model.layers} layers", f"{model.heads} heads"]
+    shape += [f"{model.mhc.streams} streams"] * (model.mhc.streams > 1)
+    shape += [f"{model.mhc.loops} loops"] * (model.mhc.loops > 1)
+    memory = sum(estimate(config, corpus.vocabulary.rows, run.optimize.rows))
+    held_out = "none" if corpus.held_out is None else f"{len(corpus.held_out):,}"
+    ranked = f", {ranks.count} ranks" * (ranks.count > 1)
+    rows = {
+        "Run": str(config.out),
+        "From": origin,
+        "Device": f"{ops.device} ({ops.describe()}), {ops.precision}{ranked}; about {in_units(memory)} of memory",
+        "Model": f"{parameters.count(model, corpus.vocabulary.rows):,} parameters; {', '.join(shape)}",
+        "Data": f"{len(corpus.train):,} tokens, and {held_out} held out; a vocabulary of {corpus.vocabulary.size:,}",
+        "Plan": f"{'about ' * (run.progress.deadline is not None)}{run.steps:,} steps of {sequences} x {model.seq_len} "
+        f"tokens ({run.steps * sequences / run.batches.count:,.2f} epochs); {optim.name}, lr {optim.lr:g}",
+        "Chosen": ", ".join(f"{name} {value}" for name, value in chosen.items()),
+        "Exports": ", ".join(exportable(model, corpus.tokenizer)),
+    }
+    say_table(rows)
+    for note in [*corpus.notes, *run.batches.notes]:
+        say(note)
+    if (ranks.count - 1) * run.optimize.rows >= sequences:
+        say(f"A step of {sequences} sequences leaves some of the {ranks.count} ranks idle. Raise train.batch_size.")
+
+
+def say_stopped(folder: Path, step: int, ranks: int) -> None:
+    launcher = f"mpiexec -n {ranks} " * (ranks > 1)
+    say(f"Stopped after step {step:,}, and saved. To go on:\n  {launcher}{command('train', '--resume', folder)}")
+
+
+def conclude(folder: Path, ops: Ops, chats: bool) -> None:
+    """Call this once the run is let go of: the sample's copy of the weights takes its place in memory."""
+    from model.generation import sample_text
+
+    gc.collect()
+    lines = read_metrics(folder)
+    say(f"Took {lines[-1]['step']:,} steps in {tqdm.format_interval(lines[-1]['seconds'])}. {outcome(lines)}")
+    model = open_model(str(folder))
+    tokens = int(clamp(SAMPLE_WORK / parameters.count(model.config.model, model.vocabulary.rows), *SAMPLE_TOKENS_RANGE))
+    text = sample_text(load_weights(model, ops), model.tokenizer, model.vocabulary, "", tokens, model.config.seed)
+    say("A sample:\n")
+    with suppress(OSError):
+        print(text.strip(), flush=True)
+    say(f"\nThe model and its curves are in {folder}. Next, try:\n  {command('chat' if chats else 'sample', folder)}")
