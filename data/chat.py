@@ -49,15 +49,27 @@ def for_chat(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer if stop in tokenizer.stops else replace(tokenizer, stops=(*tokenizer.stops, stop))
 
 
+def render(tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+    try:
+        return _compiled(tokenizer.chat_template or chatml(tokenizer))(
+            messages=messages,
+            add_generation_prompt=add_generation_prompt,
+            bos_token=tokenizer.spelling(tokenizer.bos),
+            eos_token=tokenizer.spelling(tokenizer.stops[0]),
+        )
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise UserError(f"The tokenizer's chat template failed: {error}") from None
+
+
 def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
     """What the model reads before it gives the assistant's next turn."""
-    parts = _split(_render(tokenizer, messages, add_generation_prompt=True), tokenizer)
+    parts = _split(tokenizer, messages, add_generation_prompt=True)
     return tokenizer.encode_batch([span.text for span in parts], [span.continued for span in parts])[0].tolist()
 
 
 def spans(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Span]:
     """A conversation for training, up to the token that ends its last answer."""
-    parts = _split(_render(tokenizer, messages, add_generation_prompt=False), tokenizer)
+    parts = _split(tokenizer, messages, add_generation_prompt=False)
     while parts and not parts[-1].ends_turn:
         parts.pop()
     if not parts:
@@ -66,8 +78,9 @@ def spans(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Span]:
     return [*parts[:-1], parts[-1]._replace(text=marker[0])]  # type: ignore[index]
 
 
-def _split(rendered: str, tokenizer: Tokenizer) -> list[Span]:
+def _split(tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool) -> list[Span]:
     """The marker after an answer stays with the text after it, which some tokenizers treat as a new start."""
+    rendered = render(tokenizer, [_marked(tokenizer, message) for message in messages], add_generation_prompt)
     first, *rest = ANSWER.split(rendered)
     found = [Span(first, continued=False, counted=False)]
     for before, answer, after, following in zip(*[iter(rest)] * 4, strict=True):
@@ -81,25 +94,14 @@ def _split(rendered: str, tokenizer: Tokenizer) -> list[Span]:
     ]
 
 
-def _render(tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-    marked = []
-    for message in messages:
-        content, answers = MARKS.sub("", message["content"]), message["role"] == "assistant"
-        content = content.removesuffix(END_OF_TEXT) if answers else content
-        content = _markers(*tokenizer.specials).sub(lambda marker: marker[0][0] + BREAK + marker[0][1:], content)
-        if answers:  # inside any white space, which some templates trim
-            first, words = len(content) - len(content.lstrip()), content.strip()
-            content = content[:first] + OPEN + words + CLOSE + content[first + len(words) :]
-        marked.append({"role": message["role"], "content": content})
-    try:
-        return _compiled(tokenizer.chat_template or chatml(tokenizer))(
-            messages=marked,
-            add_generation_prompt=add_generation_prompt,
-            bos_token=tokenizer.spelling(tokenizer.bos),
-            eos_token=tokenizer.spelling(tokenizer.stops[0]),
-        )
-    except Exception as error:  # a template is a program, and can fail in any way
-        raise UserError(f"The tokenizer's chat template failed: {error}") from None
+def _marked(tokenizer: Tokenizer, message: Message) -> Message:
+    content, answers = MARKS.sub("", message["content"]), message["role"] == "assistant"
+    content = content.removesuffix(END_OF_TEXT) if answers else content
+    content = _markers(*tokenizer.specials).sub(lambda marker: marker[0][0] + BREAK + marker[0][1:], content)
+    if answers:  # inside any white space, which some templates trim
+        first, words = len(content) - len(content.lstrip()), content.strip()
+        content = content[:first] + OPEN + words + CLOSE + content[first + len(words) :]
+    return {"role": message["role"], "content": content}
 
 
 @cache

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,15 @@ from data.tokenizer import END_OF_TEXT, Tokenizer
 
 SETTINGS = ["config.json", "special_tokens_map.json", "tokenizer_config.json", "generation_config.json"]  # later wins
 FILES = ["tokenizer.json", "tokenizer.model", "chat_template.jinja", *SETTINGS]
-CHOICES = "data.tokenizer is bpe, sentencepiece, char, byte, a tokenizer file or folder, or a hub id"
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+CHOICES = "data.tokenizer is bpe, sentencepiece, char, byte, a tokenizer file or folder, or a hub id."
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    path = Path(name) if os.path.exists(name) else _download(str(name))
+    try:
+        path = Path(name) if os.path.exists(name) else download(str(name), FILES)
+    except UserError as error:
+        raise UserError(f"{error}\n{CHOICES}") from None
     if path.is_dir():
         found = [path / file for file in FILES[:2] if (path / file).is_file()]
         if not found:
@@ -32,16 +38,21 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     return _with_settings(backend, _settings(path.parent) if path.name == "tokenizer.json" else {})
 
 
-def _download(name: str) -> Path:
-    if name.endswith((".json", ".model")) or os.path.isabs(name) or name.startswith("."):
-        raise UserError(f"There is no file or folder {name}; {CHOICES}.")
+def download(name: str, patterns: list[str]) -> Path:
+    """A folder with those files of a hub repository that match. If all are in the hub's cache, it asks no one."""
+    if not HUB_ID.fullmatch(name) or name.endswith((".json", ".model", ".safetensors")):
+        raise UserError(f"There is no file or folder {name}.")
     from huggingface_hub import snapshot_download
 
+    with suppress(OSError, ValueError):
+        return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
     try:
-        return Path(snapshot_download(name, allow_patterns=FILES))
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub's, the network's or the disk's
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot find the tokenizer {name!r} here or on the hub ({reason}).\n{CHOICES}.") from None
+        raise UserError(
+            f"There is no file or folder {name}, and the Hugging Face hub did not give it: {reason}"
+        ) from None
 
 
 def _settings(folder: Path) -> dict[str, Any]:
@@ -69,11 +80,12 @@ def _with_settings(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> T
     endings = [END_OF_TEXT, "<|end_of_text|>", *llama_2, spelling("eos_token"), "</s>", "<eos>", "[SEP]"]
     ending = next((ending for ending in endings if ending and backend.token_to_id(ending) is not None), END_OF_TEXT)
     backend.add_special_tokens([ending])
-    end_of_text = backend.token_to_id(ending)
+    ids = backend.get_vocab()
+    end_of_text = ids[ending]
 
     listed = settings.get("eos_token_id", [])
-    stops = [backend.token_to_id(spelling("eos_token")), *(listed if isinstance(listed, list) else [listed])]
-    stops = [id for id in dict.fromkeys([*stops, end_of_text]) if id in range(backend.get_vocab_size())]
+    stops = [ids.get(spelling("eos_token"), -1), *(listed if isinstance(listed, list) else [listed]), end_of_text]
+    stops = list(dict.fromkeys(id for id in stops if id in range(len(ids))))
     probe = backend.encode(ending)
     bos = probe.ids[0] if probe.sequence_ids[0] is None else None
 
@@ -85,6 +97,8 @@ def _with_settings(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> T
 
     definition = backend.to_str()
     start = end_of_text if bos is None else bos
+    if (named := settings.get("bos_token_id")) in range(len(ids)) and backend.decode([named]) == "\n":
+        start = named  # an export of a model that never saw end-of-text
     return Tokenizer(_kind(json.loads(definition)), definition, end_of_text, start, tuple(stops), bos, template)
 
 

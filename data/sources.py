@@ -1,8 +1,10 @@
 """The two kinds of training data, text and token files, each as a training split and a held-out one."""
 
 import re
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+import time
+from collections.abc import Iterator
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,12 +64,12 @@ class TextSource(Source):
         """Of the training files, and of the held-out files if there are any."""
         documents.check_templates(self.config)
         return [
-            Survey(*cache.cached(["survey", key, self.reading], lambda _, paths=paths: self.survey(paths))[0])  # type: ignore[misc]
+            Survey(*cache.cached(["survey", key, self.reading], partial(self.survey, paths))[0])
             for paths, key in zip((self.paths, self.held_paths), self.keys, strict=False)
             if paths
         ]
 
-    def survey(self, paths: list[Path]) -> Survey:
+    def survey(self, paths: list[Path], _: Path) -> Survey:
         unused: set[str] = set()
         count, characters, examples, chats = 0, 0, False, False
         for piece in _with_progress(documents.read(paths, self.config, unused), "Reading"):
@@ -103,7 +105,7 @@ class TextSource(Source):
         """At most about SAMPLE characters of the training part, evenly spread."""
         share, credit = SAMPLE / self.size(), 0.0
         texts = (text for piece, held in self.pieces("Learning merges") if not held for text in piece.texts())
-        for text in (part for text in texts for part in documents.cut(text)):
+        for text in chain.from_iterable(map(documents.cut, texts)):
             if credit >= 0:
                 credit -= len(text)
                 yield text
@@ -171,13 +173,19 @@ class TokenSource(Source):
         return Tokenized(tokenizer, train, held_out, ids, cache.digest(self.keys))
 
 
-def _with_progress(pieces: Iterable[Piece], activity: str, characters: int | None = None) -> Iterator[Piece]:
-    """A bar on a terminal, if the pass takes more than a moment."""
+def _with_progress(pieces: Iterator[Piece], activity: str, characters: int | None = None) -> Iterator[Piece]:
+    """A bar on a terminal, once the pass has taken a second."""
+    done, patience = 0, time.monotonic() + 1
+    for piece in pieces:
+        done += piece.size
+        yield piece
+        if time.monotonic() > patience:
+            break
+    else:
+        return
     from tqdm import tqdm
 
-    with tqdm(
-        desc=activity, total=characters, unit=" chars", unit_scale=True, delay=1, leave=False, disable=None
-    ) as bar:
+    with tqdm(None, activity, characters, initial=done, unit="char", unit_scale=True, leave=False, disable=None) as bar:
         for piece in pieces:
             bar.update(piece.size)
             yield piece

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any, Literal
@@ -40,7 +40,7 @@ class Tokenizer:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Tokenizer":
-        return cls(**fields | {"stops": tuple(fields["stops"])})
+        return replace(cls(**fields), stops=tuple(fields["stops"]))
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -72,7 +72,7 @@ class Tokenizer:
         ids = self.encode(text)
         if not ids:
             return [self.start]
-        return ids if self.bos in (None, ids[0]) else [self.bos, *ids]  # type: ignore[list-item]
+        return ids if self.bos is None or self.bos == ids[0] else [self.bos, *ids]
 
     def encode_batch(self, texts: Sequence[str], continued: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
         """All the texts' ids end to end, and how many each has. Uses every core.

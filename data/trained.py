@@ -72,5 +72,5 @@ def _byte_level(merged: list[str], merges: list[tuple[str, str]]) -> tokenizers.
 
 def _finished(kind: Any, backend: tokenizers.Tokenizer) -> Tokenizer:
     backend.add_special_tokens(SPECIALS)
-    end = backend.token_to_id(END_OF_TEXT)
+    end = backend.get_vocab()[END_OF_TEXT]
     return Tokenizer(kind, backend.to_str(), end_of_text=end, start=end, stops=(end,))

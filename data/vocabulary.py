@@ -38,6 +38,11 @@ class Vocabulary:
         rows[self.kept] = np.arange(len(self.kept))
         return rows
 
+    @cached_property
+    def first_ids(self) -> np.ndarray:
+        """[rows]: the lowest id that uses each row."""
+        return np.append(self.kept, self.row_of.argmax()) if self.dropped else self.kept
+
     def to_rows(self, ids: np.ndarray | list[int]) -> np.ndarray:
         return self.row_of.take(ids)
 
@@ -55,10 +60,7 @@ class Vocabulary:
 
     def gather(self, table: np.ndarray) -> np.ndarray:
         """[size, D] -> [rows, D], for a table whose dropped rows are all alike, as `write_back` leaves them."""
-        if not self.dropped:
-            return table
-        first_dropped = self.row_of.argmax()
-        return table[np.append(self.kept, first_dropped)]
+        return table[self.first_ids] if self.dropped else table
 
     def widen(self, ids: np.ndarray) -> "Vocabulary":
         """The map that keeps `ids` as well."""
