@@ -22,6 +22,11 @@ def presets() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in PRESETS.glob("*.yaml")))
 
 
+def summary(preset: str) -> str:
+    """The comment on its first line."""
+    return presets()[preset].read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+
+
 def config_parser(command: str, description: str | None) -> Parser:
     """The arguments of a command that takes a CONFIG and every key as a flag."""
     parser = Parser(command, description, usage="%(prog)s [CONFIG] [--KEY VALUE ...]")

@@ -6,12 +6,10 @@ import json
 import math
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from configs.errors import UserError
 from configs.keys import Values
-from configs.loader import anchored
 from configs.options import EvalOptions, model_parser
 from configs.schema import Config
 
@@ -50,7 +48,8 @@ def main(argv: list[str]) -> None:
     seq_len = min(options.seq_len or checkpoint.config.model.seq_len, len(split))
     batches, size = Batches(split, checkpoint.vocabulary, seq_len), max(BATCH_TOKENS // seq_len, 1)
     say(batches.notes)
-    scorer, totals, rows = Scorer(load(checkpoint, options), checkpoint.vocabulary), Totals(), []
+    scorer, totals = Scorer(load(checkpoint, options), checkpoint.vocabulary), Totals()
+    rows: list[tuple[Any, ...]] = []
     count = math.ceil(len(batches.windows.all()) / size)
     for padded, padded_ids in tqdm(batches.evaluation(size), "scoring", count, leave=False, disable=None):
         batch, ids = trimmed(padded, padded_ids)
@@ -77,13 +76,15 @@ def read(checkpoint: Checkpoint, files: list[str], reading: Values) -> Split:
 
     data = checkpoint.config.changed(reading).data
     if files:
-        split, notes = corpus.read(data, anchored({"data.path": files}, Path())["data.path"], checkpoint.tokenizer)
+        split, notes = corpus.read(data, files, checkpoint.tokenizer)
         say(notes)
-    elif not data.path or not (split := corpus.prepare(data, checkpoint.tokenizer, checkpoint.vocabulary).held_out):
+        return split
+    prepared = corpus.prepare(data, checkpoint.tokenizer, checkpoint.vocabulary) if data.path else None
+    if prepared is None or prepared.held_out is None:
         raise UserError(f"{checkpoint.source} has no held-out data. Name a file to score: plait eval MODEL FILE")
-    if len(split) < 2:
-        raise UserError(f"Scoring needs at least 2 tokens, and {', '.join(files)} has {len(split)}.")
-    return split
+    if prepared.fingerprint != checkpoint.progress.get("fingerprint"):
+        say(["The data has changed since the run, so the model may have trained on what is now held out."])
+    return prepared.held_out
 
 
 def trimmed(batch: Batch, ids: np.ndarray) -> tuple[Batch, np.ndarray]:
@@ -92,7 +93,8 @@ def trimmed(batch: Batch, ids: np.ndarray) -> tuple[Batch, np.ndarray]:
     if not len(rows):
         return batch, ids
     part = slice(rows.max() + 1), slice((columns.max() // 64 + 1) * 64)
-    return batch._make(None if array is None else array[part].copy() for array in batch), ids[part]
+    arrays = {name: array[part].copy() for name, array in batch._asdict().items() if array is not None}
+    return batch._replace(**arrays), ids[part]
 
 
 def per_token(checkpoint: Checkpoint, batch: Batch, ids: np.ndarray, scores: Scores) -> Iterator[tuple[Any, ...]]:

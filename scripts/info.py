@@ -3,7 +3,7 @@
 import platform
 
 from configs.flags import Parser
-from configs.loader import presets
+from configs.loader import presets, summary
 from plait import __version__
 
 
@@ -17,8 +17,7 @@ def main(argv: list[str]) -> None:
     cpu = open_device("cpu")
     memory = f"{cpu.free_memory() / 2**30:.1f} GiB free"
     table("Devices", {"cpu": f"{cpu.describe()}; {memory}; precision auto is {cpu.precision}"} | gpu_report())
-    first_lines = {name: path.read_text(encoding="utf-8").splitlines()[0] for name, path in presets().items()}
-    table("Presets", {name: line.removeprefix("# ") for name, line in first_lines.items()})
+    table("Presets", {name: summary(name) for name in presets()})
 
 
 def table(title: str, rows: dict[str, str]) -> None:

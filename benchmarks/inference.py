@@ -1,0 +1,112 @@
+"""Times `plait sample` and `plait eval` beside llama.cpp and transformers, on the same weights, text and threads."""
+
+import argparse
+import json
+import lzma
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.training import PLAIT, run
+
+AUSTEN = Path(__file__).parent.parent / "data" / "corpora" / "austen.txt.xz"
+UNTRAINED = "--data bundled:austen --data.tokenizer bpe --data.compact false --model.seq_len 2048 --train.steps 0"
+SAMPLING = "--temperature 0.8 --top-k 40 --seed 0 --stop false --device cpu"  # as in benchmarks.inference_peers
+
+
+def timed(command: list[Any]) -> dict[str, Any]:
+    """The object that a command prints, and how long its whole process took."""
+    started = time.perf_counter()
+    output, _ = run([str(word) for word in command])
+    return json.loads(output) | {"process_seconds": time.perf_counter() - started}
+
+
+def peer(*arguments: Any) -> dict[str, Any]:
+    return timed([sys.executable, "-m", "benchmarks.inference_peers", *arguments])
+
+
+def export(model: str, precision: str, folder: Path) -> tuple[Path, Path]:
+    """A Hugging Face folder, which plait reads too, and a GGUF file."""
+    if model == "15m":
+        model = str(folder / "run")
+        run([*PLAIT, "train", "stories15m", *UNTRAINED.split(), "--train.batch_size", "1", "--out", model])
+    paths = folder / "hf", folder / "model.gguf"
+    for path in paths:
+        run([*PLAIT, "export", model, str(path), "--dtype", precision.replace("fp", "f")])
+    return paths
+
+
+def compare_sampling(hf: Path, gguf: Path, prompt: str, args: argparse.Namespace) -> None:
+    found: dict[str, list[dict[str, Any]]] = {name: [] for name in ("plait", *args.peers)}
+    for _ in range(args.rounds):
+        flags = [*SAMPLING.split(), "--tokens", args.tokens, *hardware(args)]
+        found["plait"].append(ours := timed([*PLAIT, "sample", hf, "--prompt", prompt, "--json", *flags]))
+        for name in args.peers:
+            path, ids = gguf if name == "llama.cpp" else hf, json.dumps(ours["prompt_ids"])
+            found[name].append(peer(name, path, ids, "--tokens", args.tokens, *hardware(args)))
+    for part in ("prompt", "decode"):
+        rates = {name: max(r[f"{part}_tokens"] / r[f"{part}_seconds"] for r in runs) for name, runs in found.items()}
+        row(f"{part}, {ours['prompt_tokens']} + {args.tokens} tokens", rates)
+
+
+def compare_scoring(hf: Path, text: str, args: argparse.Namespace) -> None:
+    """plait's rate leaves out the time that it takes on a few words, as the peer's leaves out loading and compiling."""
+    whole, few = hf.parent / "whole.txt", hf.parent / "few.txt"
+    whole.write_text(text, encoding="utf-8")
+    few.write_text(text[:20], encoding="utf-8")
+    flags, ours, baselines, theirs = ["--seq-len", args.seq_len, *hardware(args)], [], [], []
+    for _ in range(args.rounds):
+        for results, path in ((baselines, few), (ours, whole)):
+            results.append(timed([*PLAIT, "eval", hf, path, "--json", "--device", "cpu", *flags]))
+        theirs += [peer(mode, hf, whole, "--batch", size, *flags) for mode in args.modes for size in args.batches]
+    if abs(ours[0]["loss"] - theirs[0]["loss"]) > 0.02 * theirs[0]["loss"]:
+        sys.exit(f"The losses differ: {ours[0]['loss']} and {theirs[0]['loss']}")
+    tokens = ours[0]["tokens"]
+    total, start_up, peer_total = (min(r["process_seconds"] for r in runs) for runs in (ours, baselines, theirs))
+    scoring = min(result["seconds"] for result in theirs)
+    row(f"eval, {tokens:,} tokens", {"plait": tokens / (total - start_up), "transformers": tokens / scoring})
+    row("the same, whole process", {"plait": tokens / total, "transformers": tokens / peer_total})
+
+
+def hardware(args: argparse.Namespace) -> list[Any]:
+    return ["--precision", args.precision, "--threads", args.threads]
+
+
+def row(task: str, rates: dict[str, float]) -> None:
+    cells = [
+        f"{rates[name]:,.0f} ({rates['plait'] / rates[name]:.2f}×)" if name in rates else ""
+        for name in ("llama.cpp", "transformers")
+    ]
+    print(f"| {task} | {rates['plait']:,.0f} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a MODEL, or `15m` for the stories15m shape with its initial weights")
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
+    parser.add_argument("--peers", nargs="*", default=["llama.cpp", "transformers"], help="for sampling")
+    parser.add_argument("--prompts", nargs="*", type=int, default=[100, 4000], help="lengths in characters")
+    parser.add_argument("--tokens", type=int, default=200, help="to draw after each prompt")
+    parser.add_argument("--texts", nargs="*", type=int, default=[100_000], help="lengths to score, in characters")
+    parser.add_argument("--seq-len", type=int, default=512, help="for scoring")
+    parser.add_argument("--modes", nargs="+", default=["eager", "compile"], help="of transformers; the fastest counts")
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4], help="its batch sizes, likewise")
+    parser.add_argument("--rounds", type=int, default=3, help="alternations; each side's best counts")
+    args = parser.parse_args()
+    text = lzma.decompress(AUSTEN.read_bytes()).decode()[1000:]
+    print("| tokens/s | plait | llama.cpp (plait's ratio) | transformers (plait's ratio) |\n" + "| --- " * 4 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        hf, gguf = export(args.model, args.precision, Path(folder))
+        for length in args.prompts:
+            compare_sampling(hf, gguf, text[:length], args)
+        for length in args.texts:
+            compare_scoring(hf, text[:length], args)
+
+
+if __name__ == "__main__":
+    main()
