@@ -1,0 +1,78 @@
+"""Writing files so that a crash or a full disk leaves either the old contents or the new."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from configs.errors import UserError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that becomes `path` once it is whole and on the disk."""
+    partial = path.with_name(f".{path.name}.partial")  # a fixed name, so that the next save reuses what a kill left
+    with reported(path):
+        file = partial.open("wb")
+        try:
+            with file:
+                yield file
+            _flush(partial)
+            _rename(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """An empty folder whose files move into `folder` once all of them are whole and on the disk."""
+    with reported(folder):
+        existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
+        scratch = Path(tempfile.mkdtemp(prefix=".plait-export-", dir=existing))
+        try:
+            stage = scratch / "files"  # with the user's usual permissions, which `scratch` lacks
+            stage.mkdir()
+            yield stage
+            files = sorted(stage.iterdir())
+            for file in files:
+                _flush(file)
+            if folder.exists():
+                for file in files:
+                    _rename(file, folder / file.name)
+            else:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                _flush_folder(stage)
+                _rename(stage, folder)
+        finally:
+            shutil.rmtree(scratch)
+
+
+@contextmanager
+def reported(path: Path) -> Iterator[None]:
+    """Turns the system's refusal to write, such as a full disk, into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Could not write {path}: {error.strerror or error}. What was there is unchanged.") from None
+
+
+def _rename(source: Path, target: Path) -> None:
+    source.replace(target)
+    _flush_folder(target.parent)
+
+
+def _flush(file: Path) -> None:
+    with file.open("r+b") as opened:
+        os.fsync(opened.fileno())
+
+
+def _flush_folder(folder: Path) -> None:
+    if os.name == "posix":  # Windows cannot open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

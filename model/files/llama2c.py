@@ -1,0 +1,64 @@
+"""Writing the two files that llama2.c's run.c reads: a version 0 model and its tokenizer."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from configs.schema import ModelConfig
+from data.sentencepiece import scores
+from data.tokenizer import Tokenizer
+from model.files.checkpoint import Checkpoint
+from model.files.llama import llama_tensors, spaces_like_llama_2, stock_obstacles
+from model.files.tensors import write_array
+
+HARD_CODED = {"rope_theta": 10000.0, "norm_eps": 1e-5}
+START, END, BYTES = 1, 2, range(3, 259)
+LAYER_ORDER = (
+    "input_layernorm",
+    *(f"self_attn.{name}_proj" for name in "qkvo"),
+    "post_attention_layernorm",
+    *(f"mlp.{name}_proj" for name in ("gate", "down", "up")),
+)
+
+
+def obstacles(model: ModelConfig, tokenizer: Tokenizer) -> list[str]:
+    found = stock_obstacles(model)
+    for name, fixed in HARD_CODED.items():
+        if getattr(model, name) != fixed:
+            found.append(f"model.{name} is {getattr(model, name):g}, and it has only {fixed:g}")
+    if not (tokenizer.bos == tokenizer.end_of_text == START and scores(tokenizer) and spaces_like_llama_2(tokenizer)):
+        found.append(f"data.tokenizer is {tokenizer.kind}, and it reads only `sentencepiece` or Llama 2's own")
+    elif tokenizer.chat_template:
+        found.append("the tokenizer has a chat template, and its files have no place for one")
+    return found
+
+
+def write_model(checkpoint: Checkpoint, path: Path) -> None:
+    model, size, tensors = checkpoint.config.model, checkpoint.vocabulary.size, llama_tensors(checkpoint)
+    signed_size = size if model.tie_embeddings else -size
+    header = (model.dim, model.hidden, model.layers, model.heads, model.kv_heads, signed_size, model.seq_len)
+    blocks = [f"model.layers.{layer}.{kind}" for kind in LAYER_ORDER for layer in range(model.layers)]
+    rates = model.rope_theta ** -(np.arange(0, model.head_size, 2) / model.head_size)
+    angles = np.outer(np.arange(model.seq_len), rates)
+    with path.open("wb") as file:
+        file.write(struct.pack("<7i", *header))
+        for name in ("model.embed_tokens", *blocks, "model.norm"):
+            write_array(file, tensors[f"{name}.weight"].array())
+        write_array(file, np.array([np.cos(angles), np.sin(angles)], np.float32))
+        if not model.tie_embeddings:
+            write_array(file, tensors["lm_head.weight"].array())
+
+
+def write_tokenizer(tokenizer: Tokenizer, size: int, path: Path) -> None:
+    """`size` is the model's, which may have rows beyond the tokenizer's ids."""
+    pieces = tokenizer.pieces + [b"\n<unused>\n"] * (size - tokenizer.size)
+    for id in BYTES:
+        pieces[id] = tokenizer.spelling(id).encode()
+    for id in (START, END):  # as llama2.c's own tokenizer.bin spells them
+        pieces[id] = b"\n" + pieces[id] + b"\n"
+    padded_scores = (scores(tokenizer) or []) + [0.0] * (size - tokenizer.size)
+    with path.open("wb") as file:
+        file.write(struct.pack("<I", max(map(len, pieces))))
+        for score, piece in zip(padded_scores, pieces, strict=True):
+            file.write(struct.pack("<fI", score, len(piece)) + piece)

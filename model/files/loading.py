@@ -1,0 +1,59 @@
+"""From what the user typed as MODEL to weights on a back end."""
+
+import os
+from pathlib import Path
+
+from configs.errors import UserError
+from configs.schema import ModelConfig
+from data.pretrained import download
+from data.vocabulary import Vocabulary
+from model.files.checkpoint import BEST, LAST, TABLES, Checkpoint
+from model.files.hf_import import HUB_FILES, read_folder
+from model.parameters import Parameters, initial_value
+from ops.interface import Ops
+
+
+def open_model(model: str) -> Checkpoint:
+    """A run folder (its best checkpoint, else its last), a checkpoint file, a Hugging Face folder or a hub id."""
+    path = Path(os.path.expanduser(model))
+    if os.path.isfile(path):
+        return Checkpoint.load(path)
+    if not os.path.isdir(path):
+        if (
+            len(path.parts) != 2 or os.path.exists(path.parent) or path.suffix == ".safetensors"
+        ):  # a hub id is owner/name
+            raise UserError(f"There is no file or folder {model}, and it does not look like a hub id.")
+        return read_folder(download(model, HUB_FILES), model)
+    for name in (BEST, LAST):
+        if (path / name).is_file():
+            return Checkpoint.load(path / name)
+    if (path / "config.json").is_file():
+        return read_folder(path, model)
+    raise UserError(f"{model} holds no model: a run has {BEST} or {LAST}, and a Hugging Face folder has config.json.")
+
+
+def load_weights(checkpoint: Checkpoint, ops: Ops, config: ModelConfig | None = None) -> Parameters:
+    """For sampling and scoring. `config` may differ from the checkpoint's where no shape does, as in seq_len."""
+    weights = Parameters(ops, config or checkpoint.config.model, checkpoint.vocabulary.rows, trainable=False)
+    for name in weights:
+        weights.write(name, checkpoint.read(name, "value"))
+    return weights
+
+
+def restore(weights: Parameters, checkpoint: Checkpoint) -> None:
+    """For resuming: the weights and the optimizer's moments."""
+    for slot in checkpoint.slots:
+        for name in weights:
+            weights.write(name, checkpoint.read(name, slot), slot)
+
+
+def inherit(weights: Parameters, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+    """For fine-tuning. `vocabulary` may be wider, and routers that the checkpoint lacks start as a plain residual."""
+    known = checkpoint.shapes
+    for name, shape in weights.shapes.items():
+        if name in TABLES:
+            weights.write(name, vocabulary.gather(checkpoint.full(name if name in known else "embedding")))
+        elif name in known:
+            weights.write(name, checkpoint.read(name, "value"))
+        else:
+            weights.write(name, initial_value(weights.config, name, shape, seed=0))
