@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from configs.errors import UserError
-from ops.cpu.cores import usable_cores
+from ops.cores import usable_cores
 from ops.interface import Ops, Slot, Weight
 from training.ranks import Ranks, T
 

@@ -15,7 +15,7 @@ from data.splits import Records
 from model import parameters
 from model.files.checkpoint import LAST, RESUMABLE, Checkpoint
 from model.files.loading import inherit, open_model
-from ops.cpu.cores import usable_cores
+from ops.cores import usable_cores
 from ops.interface import Ops
 from training import budget, defaults
 from training.devices import choose_device

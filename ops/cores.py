@@ -1,0 +1,26 @@
+"""How much of the machine this process may use. It imports no back end, since ranks divide the cores first."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+
+def control_group(*names: str) -> list[int]:
+    """The numbers in whichever of a container's limit files exist; `max` and -1 mean no limit."""
+    files = [Path("/sys/fs/cgroup", name) for name in names]
+    return [int(word) for file in files if file.exists() for word in file.read_text().split() if word.isdigit()]
+
+
+def usable_cores() -> int:
+    """Physical cores within the affinity mask and the container's quota."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in allowed]
+        cores = len({file.read_text() if file.exists() else file for file in siblings})
+    match control_group("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:
+            cores = min(cores, math.ceil(quota / period))
+    return cores

@@ -1,0 +1,117 @@
+import itertools
+import json
+import math
+
+import pytest
+import yaml
+from PIL import Image
+
+from tests.cli import run_plait
+from tests.training.runs import MACHINE, assert_same_run, metrics, prose, series, tiny, untimed
+from training.report import outcome
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A finished run in a folder of plait's choosing, and its process."""
+    folder = tmp_path_factory.mktemp("trained")
+    keys = ["--train.steps", 45, "--train.log_every", 10, "--train.eval_every", 15, "--optim.lr", 0.01]
+    keys += ["--train.save_every", 10, "--train.keep", 2, "--train.tensorboard"]
+    return folder / "runs" / "prose-1", run_plait(*tiny(prose(folder)), *keys, cwd=folder)
+
+
+def test_the_metrics(trained):
+    lines = metrics(trained[0])
+    assert [(line["step"], "val_loss" in line) for line in lines] == [
+        (10, False), (15, True), (20, False), (30, True), (40, False), (45, True)
+    ]  # fmt: skip
+    assert lines[0].keys() == {"step", "loss", "lr", "grad_norm", "tokens", "seconds"}
+    assert [line["tokens"] for line in lines] == [64 * line["step"] for line in lines]
+    assert all(0 < before["seconds"] < after["seconds"] for before, after in itertools.pairwise(lines))
+    assert lines[-1]["val_loss"] < 0.8 * lines[1]["val_loss"] + 0.2
+    assert lines[-1]["val_bits_per_byte"] == pytest.approx(lines[-1]["val_loss"] / math.log(2))
+
+
+def test_the_folder(trained):
+    run = trained[0]
+    checkpoints = sorted(path.stem for path in run.glob("*.safetensors"))
+    assert checkpoints == ["best", "last", "step-00000040", "step-00000045"]
+    assert len(Image.open(run / "loss.png").getcolors(1 << 16)) > 10
+    (events,) = (run / "tensorboard").iterdir()
+    assert events.read_bytes().count(b"val_loss") == 3
+
+
+def test_the_first_and_last_words(trained):
+    done = trained[1]
+    for words in ("cpu", "fp32", "parameters", "MiB", "Exports", "Held-out loss", "plait sample runs/prose-1"):
+        assert words in done.stderr
+    assert "\r" not in done.stderr
+    assert done.stdout.strip()
+
+
+def test_the_saved_config_repeats_the_run(trained, plait, tmp_path):
+    plait("train", trained[0] / "config.yaml", "--out", "again")
+    assert_same_run(tmp_path / "again", trained[0])
+
+
+def test_a_run_is_never_overwritten(trained, plait):
+    before = untimed(trained[0])
+    assert "already holds a run" in plait("train", trained[0] / "config.yaml", "--out", trained[0], status=2).stderr
+    assert untimed(trained[0]) == before
+
+
+def test_fine_tuning_starts_from_the_same_loss_with_streams_added(trained, plait, tmp_path):
+    data = trained[0].parent.parent / "prose.txt"
+    plait("train", "--init", trained[0], "--data", data, "--model.mhc.streams", 2, *MACHINE, "--out", "tuned")
+    first, config = metrics(tmp_path / "tuned")[0], yaml.safe_load((tmp_path / "tuned" / "config.yaml").read_text())
+    assert (first["step"], first["val_loss"]) == (0, pytest.approx(min(series(trained[0], "val_loss")), rel=1e-5))
+    assert (config["model"]["dim"], config["model"]["seq_len"], config["optim"]["lr"]) == (32, 16, 3e-4)
+    assert series(tmp_path / "tuned", "router_weight_drift")[-1] > 0
+
+
+def test_fine_tuning_refuses_another_architecture(trained, plait, tmp_path):
+    done = plait("train", "--init", trained[0], "--data", prose(tmp_path), "--model.dim", 64, status=2)
+    assert "model.dim is 32 there, not 64" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "advice"),
+    [
+        (["--model.dim", 65536, "--model.layers", 10**6], "Reduce model.dim"),
+        (["--train.batch_size", 10**10], "Reduce train.batch_size"),
+        (["--model.seq_len", 20000], "20,001"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_and_leaves_nothing(plait, tmp_path, keys, advice):
+    assert advice in plait(*tiny(prose(tmp_path)), *keys, "--out", "run", status=2).stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_timed_run_decays_to_its_end_and_its_config_repeats_it(plait, tmp_path):
+    done = plait("train", "--data", prose(tmp_path), "--minutes", 0.02, "--model.dim", 32, *MACHINE, "--out", "timed")
+    (chosen,) = [line for line in done.stderr.splitlines() if line.startswith("Chosen")]
+    assert "model.layers" in chosen and "model.dim" not in chosen
+    assert series(tmp_path / "timed", "lr")[-1] == 0
+    plait("train", "timed/config.yaml", "--out", "again")
+    assert_same_run(tmp_path / "again", tmp_path / "timed")
+
+
+def test_overfitting_is_remarked_on():
+    def lines(*losses):
+        return [{"step": step, "val_loss": loss, "val_bits_per_byte": 1} for step, loss in enumerate(losses, 1)]
+
+    assert "overfit: that loss was lowest at step 2" in outcome(lines(3.0, 2.0, 2.1))
+    assert "overfit" not in outcome(lines(3.0, 2.0, 2.001))
+
+
+def test_plot_compares_runs(trained, plait, tmp_path):
+    other = tmp_path / "other"
+    other.mkdir()
+    (other / "config.yaml").write_text((trained[0] / "config.yaml").read_text().replace("seed: 0", "seed: 7"))
+    (other / "metrics.jsonl").write_text(json.dumps({"step": 3, "seconds": 1.5, "loss": 2.25}) + '\n{"step": 4, "se')
+    rows = {row[:18].strip(): row[18:].split() for row in plait("plot", trained[0], other).stdout.splitlines()[1:]}
+    assert rows["seed"] == ["0", "7"] and "model.dim" not in rows
+    assert rows["steps taken"] == ["45", "3"]
+    assert rows["best held-out loss"] == [f"{min(series(trained[0], 'val_loss')):.4f}", "-"]
+    assert Image.open(tmp_path / "plot.png").size == (2400, 800)
+    assert "not a run's folder" in plait("plot", tmp_path, status=2).stderr

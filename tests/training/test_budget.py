@@ -1,0 +1,48 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from configs.schema import Config
+from training import budget
+from training.pacing import Pacer
+
+SET_BY_THE_USER = [
+    {},
+    {"model.dim": 200},
+    {"model.heads": 7},
+    {"model.kv_heads": 3},
+    {"model.mhc.streams": 2, "model.mhc.layers": (3, 9)},
+    {"optim.name": "adamw", "optim.lr": 0.0, "train.accumulate": 64, "model.seq_len": 5, "model.dropout": 0.0},
+]
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(SET_BY_THE_USER), st.floats(0.5, 10), st.floats(7, 19))
+def test_the_rule_gives_a_valid_config_and_leaves_the_users_keys_alone(keys, log_tokens, log_flops):
+    chosen = budget.choose(keys, round(10**log_tokens), 1000, 10**log_flops)
+    assert not chosen.keys() & keys.keys()
+    assert keys.items() <= Config.of(keys, chosen).flat().items()
+
+
+def test_more_time_buys_a_larger_model_and_less_data_more_dropout():
+    short, long = (budget.choose({}, 10**9, 4096, flops) for flops in (3e13, 3e15))
+    assert long["model.dim"] > short["model.dim"]
+    assert short["model.dropout"] == 0 < budget.choose({}, 10**5, 512, 3e13)["model.dropout"]
+
+
+def test_the_vocabulary_follows_the_corpus_unless_it_is_set():
+    small, large = (budget.choose_vocabulary({}, size, 1e15)["data.vocab_size"] for size in (10**5, 10**8))
+    assert small < large
+    assert budget.choose_vocabulary({"data.vocab_size": 300}, 10**8, 1e15) == {}
+    assert budget.choose_vocabulary({"data.tokenizer": "char"}, 10**8, 1e15) == {}
+
+
+@pytest.mark.parametrize("guess", [3, 6000, 10**6])
+@pytest.mark.parametrize("later_pace", [0.005, 0.01, 0.03])
+def test_the_pacer_ends_on_time_from_any_guess_and_through_a_change_of_speed(guess, later_pace):
+    pacer, step, total, now = Pacer(0, evaluation_steps=0, parameters=0), 0, guess, 0.0
+    while step < total:
+        step, now = step + 1, now + (0.01 if now < 30 else later_pace)
+        if pacer.due <= step < total:
+            total = pacer.total(step, total, now, deadline=60)
+    assert now == pytest.approx(60, rel=0.04)
