@@ -1,8 +1,42 @@
-"""Chooses the back end."""
+"""Chooses the back end. A GPU is used only if it has passed its check against the CPU."""
 
-from ops.devices import open_device
+import sys
+
+from configs.errors import UserError
+from ops.devices import GPUS, has_gpu, open_device
 from ops.interface import Ops
 
 
 def choose_device(device: str = "auto", precision: str = "auto", threads: int | None = None) -> Ops:
-    return open_device("cpu" if device == "auto" else device, precision, threads)
+    """`auto` falls back on the CPU, saying why if there is a GPU. A named device that cannot be used is an error."""
+    if device in GPUS:
+        return open_device(device, precision, threads)
+    if device == "auto":
+        for gpu in filter(has_gpu, GPUS):
+            try:
+                return open_gpu(gpu, precision, threads)
+            except UserError as error:
+                print(f"Not using the GPU. {error}", file=sys.stderr)
+    return open_device("cpu", precision, threads)
+
+
+def open_gpu(device: str, precision: str = "auto", threads: int | None = None) -> Ops:
+    ops = open_device(device, precision, threads)
+
+    from training.device_check import check  # it imports all of training, which sampling on the CPU does without
+
+    if fault := check(ops):
+        raise UserError(f"device: {device} failed its check: {fault}. Use --device cpu.")
+    return ops
+
+
+def gpu_report() -> dict[str, str]:
+    """One line on each kind of GPU: what it is, or why it cannot be used."""
+    lines = {}
+    for gpu in GPUS:
+        try:
+            ops = open_gpu(gpu)
+            lines[gpu] = f"{ops.describe()}; passed its check against the CPU; precision auto is {ops.precision}"
+        except UserError as error:
+            lines[gpu] = f"not available: {str(error).removeprefix('device: ')}"
+    return lines

@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten, tree_map
 
 from ops.interface import (
     Activation,
@@ -30,6 +31,7 @@ from ops.metal.functions import Places, drop, pull_back
 from ops.metal.state import Compiled, State, Weight
 
 LOGITS_AT_ONCE = 1 << 25  # the head takes a chunk of tokens at a time, so that [T, V] never exists
+IDS_AT_ONCE = 1024  # the embedding's backward pass compares every pair of these
 
 
 class Metal(Ops):
@@ -67,6 +69,12 @@ class Metal(Ops):
     def capture(self, function: Callable[..., tuple[mx.array, ...]]) -> Compiled:
         return Compiled(function, self.alive)
 
+    def after(self, state: Any, gradient: Any) -> Any:
+        """It waits for the weights' gradients too, which would otherwise hold on to their activations."""
+        awaited = [array for _, array in tree_flatten(gradient)]
+        awaited += [held.arrays["gradient"] for held in self.alive if "gradient" in held.arrays]
+        return tree_map(lambda x: mx.depends(x, awaited) if isinstance(x, mx.array) else x, state)
+
     # Weights
 
     def allocate(self, specs: Sequence[Spec], trainable: bool) -> list[Weight]:
@@ -97,10 +105,12 @@ class Metal(Ops):
         return table.operand[tokens.flatten()]
 
     def embed_backward(self, table: Weight, dy: mx.array, tokens: mx.array) -> None:
-        # A scatter would add with atomics, in any order. A product with one-hot rows adds in a fixed one.
-        ids, rows = tokens.flatten(), mx.arange(table.spec.shape[0])
-        for chunk, piece in chunks(dy, table):
-            table.add_gradient((rows[:, None] == ids[chunk]).astype(mx.float32) @ piece.astype(mx.float32))
+        # A scatter that adds would use atomics, in any order. Here every position of an id gets that id's whole sum.
+        for first in range(0, len(dy), IDS_AT_ONCE):
+            ids, rows = tokens.flatten()[first : first + IDS_AT_ONCE], dy[first : first + IDS_AT_ONCE]
+            sums = (ids[:, None] == ids).astype(mx.float32) @ rows.astype(mx.float32)
+            gradient = table.arrays["gradient"]
+            table.arrays["gradient"] = mx.put_along_axis(gradient, ids[:, None], gradient[ids] + sums, axis=0)
 
     def add_norm(self, terms: Sum, gain: Weight, eps: float) -> tuple[mx.array, mx.array]:
         x = add(terms)
@@ -215,8 +225,9 @@ class Metal(Ops):
         return self.linear(head, x).astype(mx.float32)
 
     def score(self, head: Weight, x: mx.array, targets: mx.array, shared: float) -> tuple[mx.array, mx.array]:
-        scores, best = [], []
-        for chunk, piece in chunks(x, head):
+        scores: list[mx.array] = []
+        best: list[mx.array] = []
+        for chunk, piece in chunks(x, head, lambda: [scores[-1], best[-1]]):
             logits = self.logits(head, piece)
             scores.append(fn.pick(fn.log_softmax(logits, shared), targets.flatten()[chunk]))
             best.append(mx.argmax(logits, axis=1).astype(mx.int32))
@@ -225,8 +236,10 @@ class Metal(Ops):
     def cross_entropy(
         self, head: Weight, x: mx.array, targets: mx.array, weights: mx.array, shared: float
     ) -> tuple[mx.array, mx.array]:
-        scores, dx, rows = [], [], mx.arange(head.spec.shape[0])
-        for chunk, piece in chunks(x, head):
+        scores: list[mx.array] = []
+        dx: list[mx.array] = []
+        rows = mx.arange(head.spec.shape[0])
+        for chunk, piece in chunks(x, head, lambda: [scores[-1], dx[-1], head.arrays["gradient"]]):
             ids, log_p = targets.flatten()[chunk], fn.log_softmax(self.logits(head, piece), shared)
             dlogits = (mx.exp(log_p) - (rows == ids[:, None])) * weights.flatten()[chunk, None]
             scores.append(fn.pick(log_p, ids))
@@ -267,10 +280,12 @@ def add(terms: Sum) -> Any:
     return y if terms.x is None else terms.x + y
 
 
-def chunks(x: mx.array, table: Weight) -> Iterator[tuple[slice, mx.array]]:
-    size = max(1, LOGITS_AT_ONCE // table.spec.shape[0])
+def chunks(x: mx.array, head: Weight, wait_for: Callable[[], list[mx.array]]) -> Iterator[tuple[slice, mx.array]]:
+    """Runs of x's tokens. Each waits for the results of the one before, or MLX would hold all their logits at once."""
+    size = max(1, LOGITS_AT_ONCE // head.spec.shape[0])
     for first in range(0, len(x), size):
-        yield slice(first, first + size), x[first : first + size]
+        chunk = slice(first, first + size)
+        yield chunk, mx.depends(x[chunk], wait_for()) if first else x[chunk]
 
 
 def descend(weight: Weight, direction: mx.array, lr: mx.array, weight_decay: float) -> None:

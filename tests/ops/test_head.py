@@ -11,9 +11,12 @@ from tests.ops.harness import assert_close, sizes
 
 every_shape = sizes(
     "rows, dim, batch, length",
-    [(3, 6, 1, 1), (1237, 34, 1, 1), (7, 10, 3, 1), (65, 32, 2, 32), (48, 14, 5, 13), (1237, 34, 3, 87), (4099, 10, 1, 17)],
+    [
+        *[(3, 6, 1, 1), (1237, 34, 1, 1), (7, 10, 3, 1), (65, 32, 2, 32)],
+        *[(48, 14, 5, 13), (1237, 34, 3, 87), (4099, 10, 1, 17)],
+    ],
     [(32_000, 768, 2, 1001), (9205, 288, 32, 256), (65, 384, 64, 256), (70_001, 64, 1, 300)],
-)  # fmt: skip
+)
 with_and_without_a_shared_row = pytest.mark.parametrize("shared", [0.0, math.log(500)], ids=["plain", "shared"])
 
 

@@ -91,13 +91,14 @@ def test_muon(rig, ops, outputs, inputs, rounds):
     shape, momentum, clip = (outputs, inputs), 0.9, 2.0
     specs = [Spec("a", shape, decay=True), Spec("b", shape[::-1], decay=True), Spec("c", shape, True, lr_scale=0.5)]
     weights = ops.allocate(specs, trainable=True)
+    tolerance = rig.tolerance * np.sqrt(rounds)  # each round adds rounding errors of its own
     values, means = fill(rig, weights, "value"), fill(rig, weights, "mean", scale=1 / np.sqrt(outputs * inputs))
     _, gradients = reference.clipped(fill(rig, weights, "gradient"), clip)
     ops.muon(weights, ops.gradient_norm(weights), rates(ops, 1), Muon(momentum, rounds, DECAY, clip))
     for weight, w, g, mean in zip(weights, values, gradients, means, strict=True):
         value, mean = reference.muon(w, g, mean, LR * weight.spec.lr_scale, momentum, rounds, DECAY)
         assert_close(ops.read(weight, "mean"), mean, FP32, "mean")
-        assert_close(ops.read(weight) - w, value - w, rig.tolerance, "update")
+        assert_close(ops.read(weight) - w, value - w, tolerance, "update")
         assert_products_use_the_new_value(rig, weight)
 
 

@@ -12,9 +12,12 @@ every_activation = pytest.mark.parametrize("kind", ["swiglu", "geglu", "gelu"])
 
 @sizes(
     "outputs, inputs, tokens",
-    [(2, 4, 1), (70, 130, 1), (10, 34, 3), (6, 2, 15), (16, 32, 16), (14, 30, 17), (48, 64, 63), (18, 66, 64), (34, 10, 65), (8, 1030, 129), (266, 200, 333)],
+    [
+        *[(2, 4, 1), (70, 130, 1), (10, 34, 3), (6, 2, 15), (16, 32, 16), (14, 30, 17)],
+        *[(48, 64, 63), (18, 66, 64), (34, 10, 65), (8, 1030, 129), (266, 200, 333)],
+    ],
     [(2304, 768, 4096), (288, 768, 32_768), (1002, 2050, 1001), (4096, 1024, 1)],
-)  # fmt: skip
+)
 def test_linear(rig, ops, outputs, inputs, tokens):
     w = rig.matrix(outputs, inputs)
     x, dy = rig.operand(rig.normal(inputs, tokens)), rig.operand(rig.normal(outputs, tokens))

@@ -1,0 +1,103 @@
+"""What the Metal back end owes beyond the conformance suite."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from configs.schema import Config
+from data.batches import Batch
+from data.vocabulary import Vocabulary
+from model.parameters import Parameters
+from ops.metal import device
+from tests.ops.harness import assert_close, opened
+from training.device_check import trial
+from training.step import Step
+
+TINY = {"model.dim": 16, "model.layers": 1, "model.heads": 2, "model.seq_len": 8, "train.batch_size": 2}
+
+
+def trainer(keys, rows=32):
+    """The weights, and a function that takes a numbered step on random tokens."""
+    config = Config.of(TINY, keys)
+    weights = Parameters(opened("metal", "fp32"), config.model, rows, trainable=True)
+    weights.initialise(0)
+    step, shape = Step(weights, config, Vocabulary.full(rows)), (config.train.batch_size, config.model.seq_len)
+
+    def take(number, measure=True):
+        tokens, targets = np.random.default_rng(number).integers(rows, size=(2, *shape), dtype=np.int32)
+        return step(Batch(tokens, targets, np.ones(shape, np.float32), None), number, 1e-2 / number, measure)
+
+    return weights, take
+
+
+def memory_of(run):
+    """The most that `run` holds at once."""
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    result = run()
+    mx.synchronize()
+    return result, mx.get_peak_memory() - before
+
+
+def test_twelve_steps_with_dropout_streams_and_loops_follow_the_cpu():
+    found, expected = (trial(opened(name, "fp32"), steps=12) for name in ("metal", "cpu"))
+    np.testing.assert_allclose(found[:2], expected[:2], rtol=1e-3)
+
+
+def test_a_thousand_steps_are_traced_once_and_memory_stays_flat(monkeypatch):
+    """No step's result is read, which is when a lazy graph would grow."""
+    traces, places = [], device.Metal.places
+    monkeypatch.setattr(device.Metal, "places", lambda *arguments: traces.append(1) or places(*arguments))
+    _, take = trainer({"model.dropout": 0.1})
+    held = {}
+    for number in range(1, 1001):
+        take(number, measure=False)
+        if number in (10, 1000):
+            mx.synchronize()
+            held[number] = mx.get_active_memory()
+    assert len(traces) == 1
+    assert held[1000] <= held[10] + 1024
+    assert memory_of(lambda: take(1001))[1] < 1 << 20
+
+
+def test_the_head_in_chunks_gives_the_same_step_in_less_memory(monkeypatch):
+    results, keys = [], {"model.seq_len": 64, "train.batch_size": 32}
+    for limit in (1 << 25, 1 << 16):
+        monkeypatch.setattr(device, "LOGITS_AT_ONCE", limit)
+        weights, take = trainer(keys, rows=2001)
+        measured, memory = memory_of(lambda take=take: take(1))
+        results.append((np.array(measured), weights.read("embedding", "gradient"), memory))
+    whole, chunked = results
+    assert_close(chunked[0], whole[0], 1e-5)
+    assert_close(chunked[1], whole[1], 1e-5)
+    assert chunked[2] < whole[2] / 2
+
+
+def test_recomputing_saves_memory_although_mlx_merges_repeated_work():
+    keys = {"model.layers": 12, "model.seq_len": 64, "train.batch_size": 16}
+    kept, recomputed = (memory_of(lambda r=r: trainer(keys | {"train.recompute": r})[1](1))[1] for r in (False, True))
+    assert recomputed < kept / 2
+
+
+@pytest.mark.parametrize("trained_on", ["cpu", "metal"])
+def test_a_checkpoint_samples_and_evaluates_alike_on_both_back_ends(plait, tmp_path, trained_on):
+    (tmp_path / "book.txt").write_text("It is a truth universally acknowledged. " * 100)
+    keys = TINY | {
+        "data.tokenizer": "char",
+        "model.mhc.streams": 2,
+        "train.steps": 30,
+        "optim.lr": 0.02,
+        "optim.warmup": 0,
+    }
+    flags = [word for key, value in keys.items() for word in (f"--{key}", value)]
+    plait("train", "--data", "book.txt", "--out", "run", "--device", trained_on, "--precision", "fp32", *flags)
+    losses, texts = [], []
+    for name in ("cpu", "metal"):
+        hardware = ("--device", name, "--precision", "fp32")
+        losses.append(json.loads(plait("eval", "run", "--json", *hardware).stdout)["loss"])
+        texts.append(plait("sample", "run", "--prompt", "It", "--tokens", 30, "--seed", 1, *hardware).stdout)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4) and losses[0] < 2.5
+    assert texts[0] == texts[1] and len(texts[0]) > 30
