@@ -16,10 +16,12 @@ from tests import reference
 from tests.ops.harness import (  # noqa: F401
     LARGE,
     SEED,
+    Rig,
     assert_close,
     dropout_factors,
     every_back_end,
     every_back_ends_ops,
+    every_thread_count,
 )
 
 ROWS, SHARED = 37, 1.5
@@ -110,6 +112,18 @@ def test_value_and_gradient(rig, ops, name):
     expected, gradients = expected_backward(values, config, *batch)
     rig.close(log_p, expected, "log-probabilities", TOLERANCE[ops.precision])
     assert_gradients(weights, gradients)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@every_thread_count
+def test_a_model_large_enough_to_share_out_is_right_and_repeats_its_bits(device, threads, precision):
+    rig, config = Rig(device, precision, threads), configure("everything", dim=96, hidden=136, seq_len=270)
+    (weights, values), batch, results = random_model(rig, config), random_batch(rig, config), []
+    run = rig.ops.capture(partial(backward, weights))
+    for _ in range(3):
+        results.append([rig.ops.numpy(run(*batch)[0]), snapshot(weights, ["gradient"])])
+        np.testing.assert_equal(results[-1], results[0])
+    assert_gradients(weights, expected_backward(values, config, *batch)[1])
 
 
 @pytest.mark.parametrize("name", ["untied geglu", "everything"])

@@ -26,6 +26,9 @@ if not has_gpu("metal"):
     os.environ["PLAIT_METAL_ON_CPU"] = "1"
 
 opened = cache(open_device)
+every_thread_count = pytest.mark.parametrize(
+    "device, threads", [(device, n) for device in DEVICES for n in ((1, 2, 3) if device == "cpu" else (None,))]
+)
 
 
 def sizes(names, small, large=()):

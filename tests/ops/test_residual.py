@@ -5,7 +5,7 @@ import pytest
 
 from ops.interface import Heads, Layout, Sum
 from tests import reference
-from tests.ops.harness import DEVICES, FP32, Rig, sizes
+from tests.ops.harness import FP32, Rig, every_thread_count, sizes
 
 EPS = 1e-3  # large enough to matter
 
@@ -63,7 +63,7 @@ def test_norm_of_extreme_inputs(rig, ops, scale):
 
 
 @pytest.mark.parametrize("p", [1e-4, 0.1, 0.5, 0.999])
-@pytest.mark.parametrize("device, threads", [(d, n) for d in DEVICES for n in ((1, 2, 3) if d == "cpu" else (None,))])
+@every_thread_count
 def test_dropout_masks_are_the_defined_ones_at_any_thread_count(device, threads, p):
     rig, shape = Rig(device, "fp32", threads), (202, 1001)
     ops, gain, (dropout, factors) = rig.ops, rig.gain(shape[0]), rig.dropout(p, shape)
