@@ -55,7 +55,9 @@ def prepare(config: DataConfig, tokenizer: Tokenizer | None = None, vocabulary: 
             "needs at least 2. Add data, raise --data.val_fraction, or set that to 0 to train on everything."
         )
     vocabulary = vocabulary or Vocabulary(data.tokenizer.size, np.empty(0, np.int32))
-    vocabulary = vocabulary.widen(np.array(data.ids)) if config.compact else Vocabulary.full(vocabulary.size)
+    if data.ids[-1] >= vocabulary.size:
+        raise UserError(f"The data needs the token {data.tokenizer.spelling(data.ids[-1])}, which the model lacks.")
+    vocabulary = vocabulary.widen(data.ids) if config.compact else Vocabulary.full(vocabulary.size)
     notes += source.notes()
     if vocabulary.dropped:
         notes.append(f"Kept {len(vocabulary.kept):,} of the tokenizer's {vocabulary.size:,} ids; the rest share a row")

@@ -97,7 +97,7 @@ def _with_settings(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> T
 
     definition = backend.to_str()
     start = end_of_text if bos is None else bos
-    if (named := settings.get("bos_token_id")) in range(len(ids)) and backend.decode([named]) == "\n":
+    if (named := settings.get("bos_token_id", -1)) in range(len(ids)) and backend.decode([named]) == "\n":
         start = named  # an export of a model that never saw end-of-text
     return Tokenizer(_kind(json.loads(definition)), definition, end_of_text, start, tuple(stops), bos, template)
 

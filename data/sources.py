@@ -13,7 +13,7 @@ from configs.schema import DataConfig
 from data import cache, chat, documents, files, holdout, sentencepiece, token_files, tokenizing, trained
 from data.documents import Piece
 from data.splits import Split
-from data.tokenizer import Tokenizer
+from data.tokenizer import Tokenizer, UnknownText
 
 SAMPLE = 10_000_000  # characters that merges are learned from
 MANY = 20  # with fewer documents of plain text, the end is held out
@@ -127,12 +127,16 @@ class TextSource(Source):
             tokenizer = chat.for_chat(tokenizer)
         as_records = any(survey.examples for survey in self.surveys)
         uses = [tokenizer.definition, tokenizer.end_of_text, tokenizer.bos, tokenizer.chat_template]
-        written, folder = cache.cached(
-            ["tokens", self.keys, self.reading, uses],
-            lambda folder: tokenizing.write_splits(self.pieces("Tokenizing"), folder, tokenizer, as_records),
-        )
+
+        def write(folder: Path) -> list[dict[str, Any]]:
+            try:
+                return tokenizing.write_splits(self.pieces("Tokenizing"), folder, tokenizer, as_records)
+            except UnknownText as error:
+                raise UserError(f"{files.listing(self.paths + self.held_paths)}: {error}") from None
+
+        written, folder = cache.cached(["tokens", self.keys, self.reading, uses], write)
         train, held_out = tokenizing.open_splits(folder, written)
-        fingerprint = cache.digest(*(split["digest"] for split in written))
+        fingerprint = cache.digest(*(split["digests"] for split in written))
         return Tokenized(tokenizer, train, held_out, written[0]["ids"], fingerprint)
 
 

@@ -19,6 +19,10 @@ NONCHARACTER = "\ufdd0"  # Unicode keeps it out of interchange, so no tokenizer 
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
+class UnknownText(UserError):
+    """Text that a tokenizer has no ids for."""
+
+
 def byte_characters() -> list[str]:
     """How byte-level tokenizers spell each byte: a printable one as itself, the others from U+0100 on."""
     spare = iter(range(256, 512))
@@ -127,14 +131,14 @@ class Tokenizer:
     def _check_alphabet(self, text: str) -> None:
         """The library would drop an unknown character in silence."""
         if self.kind == "ids" and (words := [word for word in text.split() if word not in self._alphabet]):
-            raise UserError(f"This model has no tokenizer, so its text is ids below {self.size}, not {words[0]!r}.")
+            raise UnknownText(f"This model has no tokenizer, so its text is ids below {self.size}, not {words[0]!r}.")
         if self.kind == "char":
             for special in self.specials:
                 text = text.replace(special, "")
             unknown = self._id_of_character.take(code_points(text), mode="clip") < 0
             if unknown.any():
                 character = text[unknown.argmax()]
-                raise UserError(
+                raise UnknownText(
                     f"The char tokenizer never saw {character!r} (U+{ord(character):04X}). Leave that character out, "
                     "or train with --data.tokenizer byte or bpe, which read any text."
                 )

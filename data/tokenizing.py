@@ -44,8 +44,8 @@ class Writer:
         self.owed: Part | None = None  # the end-of-text token that the last document still needs
         self.tokens = 0
         self.seen = np.zeros(tokenizer.size, bool)
-        self.hash = hashlib.sha256()
-        for suffix in (".ids", ".weights", ".firsts", ".divisible"):
+        self.hashes = {suffix: hashlib.sha256() for suffix in (".ids", ".weights", ".firsts", ".divisible")}
+        for suffix in self.hashes:
             stem.with_suffix(suffix).write_bytes(b"")
 
     def add(self, piece: Piece) -> None:
@@ -119,7 +119,7 @@ class Writer:
         self.write(".divisible", np.array([part.divisible for part in parts if part.opens], bool))
 
     def write(self, suffix: str, array: np.ndarray) -> None:
-        self.hash.update(array.data)
+        self.hashes[suffix].update(array.data)
         with self.stem.with_suffix(suffix).open("ab") as file:
             file.write(array.data)
 
@@ -131,7 +131,8 @@ class Writer:
         while self.pending:
             self.write_next()
         ids = self.seen.nonzero()[0].tolist()
-        return {"dtype": self.dtype, "records": self.as_records, "ids": ids, "digest": self.hash.hexdigest()}
+        digests = [hash.hexdigest() for hash in self.hashes.values()]
+        return {"dtype": self.dtype, "records": self.as_records, "ids": ids, "digests": digests}
 
 
 def write_splits(

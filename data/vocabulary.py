@@ -62,6 +62,8 @@ class Vocabulary:
         """[size, D] -> [rows, D], for a table whose dropped rows are all alike, as `write_back` leaves them."""
         return table[self.first_ids] if self.dropped else table
 
-    def widen(self, ids: np.ndarray) -> "Vocabulary":
+    def widen(self, ids: np.ndarray | list[int]) -> "Vocabulary":
         """The map that keeps `ids` as well."""
-        return Vocabulary(self.size, np.union1d(self.kept, ids).astype(np.int32))
+        keep = np.zeros(self.size, bool)
+        keep[self.kept] = keep[ids] = True
+        return Vocabulary(self.size, keep.nonzero()[0].astype(np.int32))
