@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from difflib import get_close_matches
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from pydantic.fields import FieldInfo
@@ -111,6 +111,8 @@ def shown_default(field: FieldInfo) -> str:
 
 def convert(name: str, field: FieldInfo, text: str | list[Any]) -> Any:
     """One key's value from what the user typed."""
+    if get_origin(field.annotation) is Literal and isinstance(text, str):
+        text = text.lower()  # AdamW, CPU
     try:
         kind = Annotated[field.annotation, *field.metadata, Field()]  # type: ignore[name-defined, valid-type]
         return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(text)

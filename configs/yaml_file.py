@@ -33,12 +33,16 @@ Dumper.add_implicit_resolver("tag:yaml.org,2002:null", NULL, list("nN"))
 
 def read(path: Path) -> Values:
     """The keys that the file sets. Null gives None."""
+    text = ""
     try:
-        return checked(path, compose(path))
+        text = read_text(path)
+        return checked(path, compose(path, text))
     except UserError as error:
-        if path.suffix.lower() in (".yaml", ".yml"):
-            raise
-        raise UserError(f"{error}\nIf {path} is data and not a config, put --data before it.") from None
+        if path.suffix.lower() not in (".yaml", ".yml"):
+            raise UserError(f"{error}\nIf {path} is data and not a config, put --data before it.") from None
+        if "\xa0" in text:
+            raise UserError(f"{error}\nThe file has no-break spaces, as pasted text may. Use plain ones.") from None
+        raise
 
 
 def checked(path: Path, root: yaml.Node | None) -> Values:
@@ -82,8 +86,7 @@ def typed(name: str, node: yaml.Node, depth: int = 2) -> str | list[Any]:
     raise UserError(f"{name} should be a plain value. Put quotes round text that holds braces or a colon.")
 
 
-def compose(path: Path) -> yaml.Node | None:
-    text = read_text(path)
+def compose(path: Path, text: str) -> yaml.Node | None:
     try:
         depth = aliases = 0
         for event in yaml.parse(text, yaml.CBaseLoader):

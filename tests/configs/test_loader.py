@@ -83,6 +83,7 @@ def test_spellings_of_flags():
         "model.mhc.layers": (1, 3),
         "optim.betas": (0.8, 0.9),
     }
+    assert given("--optim.name", "AdamW") == {"optim.name": "adamw"}
     assert [Path(path).name for path in given("--data", "a", "b", "--data.path", "c")["data.path"]] == ["a", "b", "c"]
 
 
@@ -148,6 +149,7 @@ def test_paths_in_a_yaml_start_at_its_folder():
         ("model:\n  layers: 2.5", ["model.layers", "whole number"]),
         ("optim:\n  lr: nan", ["optim.lr", "finite"]),
         ("optim:\n  betas: 0.9", ["optim.betas", "two numbers"]),
+        ("model:\n\xa0\xa0dim: 64", ["line 2", "no-break spaces"]),
         ("- 1\n- 2", ["key: value"]),
         ("extends: austin", ["run.yaml extends austin", "Did you mean austen?"]),
         ("extends: run.yaml", ["circle"]),
