@@ -81,7 +81,7 @@ def read(paths: Iterable[Path], config: DataConfig, unused: set[str] | None = No
         else:
             texts = (files.lines if config.documents == "line" else _paragraphs)(path, config.encoding)
             parts = (part for text in texts for part in text.split(END_OF_TEXT))
-            yield from (Piece(part.strip("\n")) for part in parts if part and not part.isspace())
+            yield from (Piece(part.rstrip().lstrip("\n")) for part in parts if part and not part.isspace())
 
 
 def _whole_file(path: Path, encoding: str) -> Iterator[Piece]:

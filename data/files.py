@@ -80,8 +80,8 @@ def _check_named(path: Path, encoding: str) -> None:
         raise UserError(f"{path} is empty.")
     if format_of(path) != "tokens" and not _is_text(path, encoding):
         raise UserError(
-            f"{path} is not {encoding} text. Save a document as plain text and a spreadsheet as CSV; "
-            "for text in another encoding, give that as --data.encoding (utf-16-le, say)."
+            f"{path} is not {encoding} text: it holds NULs or other binary data. Save a document as plain text and a "
+            "spreadsheet as CSV; for text in another encoding, give that as --data.encoding (utf-16-le, say)."
         )
 
 

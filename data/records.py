@@ -107,7 +107,9 @@ def table_records(path: Path, encoding: str) -> Iterator[tuple[int, Record]]:
     unquoted = re.sub('"[^"]*"', "", first)
     delimiter = max("\t,;" if files.suffixes(path)[0] == ".tsv" else ",;\t", key=unquoted.count)
     csv.field_size_limit(files.LONGEST)
-    rows = csv.reader((line + "\n" for line in files.lines(path, encoding)), delimiter=delimiter, strict=True)
+    spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")  # as in "prompt, completion"
+    lines = (line + "\n" for line in files.lines(path, encoding))
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     line = 1
     try:
@@ -119,7 +121,10 @@ def table_records(path: Path, encoding: str) -> Iterator[tuple[int, Record]]:
                 if repeated := _first_repeated(header):
                     raise UserError(f"{path}, line {line}: the header names {repeated!r} twice.")
             elif any(cell.strip() for cell in row):
-                yield line, {name: cell for name, cell in zip(header, row, strict=False) if name}
+                record = {name: cell for name, cell in zip(header, row, strict=False) if name}
+                if delimiter == ";" and "weight" in record:  # semicolons go with decimal commas
+                    record["weight"] = record["weight"].replace(",", ".")
+                yield line, record
             line = rows.line_num + 1
     except csv.Error as error:
         raise UserError(

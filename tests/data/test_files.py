@@ -93,7 +93,7 @@ def test_folders_globs_and_lists(tmp_path):
         ("a\n\nb\n", "file", "a\n\nb\n"),
         (f"a\n{EOT}\nb{EOT}\n", "file", f"a\n{EOT}\nb{EOT}"),
         ("\na\nb\n \n\n\nc\n", "paragraph", f"a\nb{EOT}c"),
-        (f"a\n\n b{EOT}\n{EOT}\nc", "line", f"a{EOT} b{EOT}c"),
+        (f"a \n\n b{EOT}\n{EOT}\nc", "line", f"a{EOT} b{EOT}c"),
     ],
 )
 def test_one_end_of_text_goes_between_documents(tmp_path, content, unit, expected):

@@ -34,9 +34,11 @@ def table(rows, header=("prompt", "completion"), **dialect):
         "ended.jsonl": [pair | {"completion": pair["completion"] + EOT} for pair in PAIRS],
         "commas.csv": table(PAIRS) + "\r\n,\r\n",
         "semicolons.csv": "\n" + table(PAIRS, (" Prompt", "COMPLETION ", ""), delimiter=";"),
+        "spaced.csv": 'prompt, completion\n"Say ""hi"", twice;\n", "hi, hi"\n2+2=, 4',
+        "decimal.csv": 'prompt;completion;weight\n"Say ""hi"", twice;\n";hi, hi;0,5\n2+2=;4;',
         "tabs.tsv": table(PAIRS, delimiter="\t").encode("utf-16"),
     }.items(),
-    ids=range(9),
+    ids=range(11),
 )
 def test_every_form_gives_the_same_records(tmp_path, name, content):
     prepared = prepare(save(tmp_path / name, content))
