@@ -40,7 +40,7 @@ print(generate({prompt})[0]["generated_text"])
 def write_hf(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     model, tokenizer, size = checkpoint.config.model, checkpoint.tokenizer, checkpoint.vocabulary.size
     ids = {"bos_token_id": tokenizer.start, "eos_token_id": list(tokenizer.stops) or None}
-    write_json(folder / "config.json", architecture(model) | ids | {"vocab_size": size, "dtype": DTYPES[dtype].name})
+    write_json(folder / "config.json", architecture(model) | ids | {"vocab_size": size, "dtype": DTYPES[dtype]})
     write_json(folder / "generation_config.json", ids | {"pad_token_id": tokenizer.end_of_text})
     write_tokenizer(tokenizer, folder, model.seq_len)
     if not is_stock(model):

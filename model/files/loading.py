@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from configs.errors import UserError
-from configs.schema import ModelConfig
 from data.pretrained import download
 from data.vocabulary import Vocabulary
 from model.files.checkpoint import BEST, LAST, TABLES, Checkpoint
@@ -19,10 +18,8 @@ def open_model(model: str) -> Checkpoint:
     if os.path.isfile(path):
         return Checkpoint.load(path)
     if not os.path.isdir(path):
-        if (
-            len(path.parts) != 2 or os.path.exists(path.parent) or path.suffix == ".safetensors"
-        ):  # a hub id is owner/name
-            raise UserError(f"There is no file or folder {model}, and it does not look like a hub id.")
+        if os.path.isdir(path.parent):  # a slip such as runs/typo, which is no question for the hub
+            raise UserError(f"There is no file or folder {model}.")
         return read_folder(download(model, HUB_FILES), model)
     for name in (BEST, LAST):
         if (path / name).is_file():
@@ -32,19 +29,12 @@ def open_model(model: str) -> Checkpoint:
     raise UserError(f"{model} holds no model: a run has {BEST} or {LAST}, and a Hugging Face folder has config.json.")
 
 
-def load_weights(checkpoint: Checkpoint, ops: Ops, config: ModelConfig | None = None) -> Parameters:
-    """For sampling and scoring. `config` may differ from the checkpoint's where no shape does, as in seq_len."""
-    weights = Parameters(ops, config or checkpoint.config.model, checkpoint.vocabulary.rows, trainable=False)
+def load_weights(checkpoint: Checkpoint, ops: Ops) -> Parameters:
+    """For sampling and scoring."""
+    weights = Parameters(ops, checkpoint.config.model, checkpoint.vocabulary.rows, trainable=False)
     for name in weights:
         weights.write(name, checkpoint.read(name, "value"))
     return weights
-
-
-def restore(weights: Parameters, checkpoint: Checkpoint) -> None:
-    """For resuming: the weights and the optimizer's moments."""
-    for slot in checkpoint.slots:
-        for name in weights:
-            weights.write(name, checkpoint.read(name, slot), slot)
 
 
 def inherit(weights: Parameters, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:

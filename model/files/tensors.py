@@ -4,21 +4,22 @@ import json
 import math
 import struct
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from configs.errors import UserError
 
-DTYPES: dict[str, np.dtype] = {
-    "f32": np.dtype(np.float32),
-    "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "i32": np.dtype(np.int32),
-}
+DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32"}
+
+
+def numpy_type(dtype: str) -> np.dtype:
+    if dtype == "bf16":
+        import ml_dtypes  # noqa: F401  (it adds the type to NumPy, which takes a third of a second)
+    return np.dtype(DTYPES[dtype])
 
 
 class Lazy(NamedTuple):
@@ -32,7 +33,7 @@ class Lazy(NamedTuple):
         """Contiguous, and of the file's type."""
         try:
             with np.errstate(over="raise"):
-                return np.ascontiguousarray(self.make(), DTYPES[self.dtype]).reshape(self.shape)
+                return np.ascontiguousarray(self.make(), numpy_type(self.dtype)).reshape(self.shape)
         except FloatingPointError:
             raise UserError(f"A weight is too large for {self.dtype}. Use --dtype bf16 or f32.") from None
 
@@ -47,7 +48,7 @@ def write_safetensors(file: BinaryIO, tensors: Mapping[str, Lazy], metadata: Map
     entries: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
+        start, end = end, end + math.prod(tensor.shape) * numpy_type(tensor.dtype).itemsize
         entries[name] = {"dtype": tensor.dtype.upper(), "shape": tensor.shape, "data_offsets": (start, end)}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
@@ -57,7 +58,7 @@ def write_safetensors(file: BinaryIO, tensors: Mapping[str, Lazy], metadata: Map
 
 
 class TensorFile:
-    """An open safetensors file. It goes on reading the same contents if another process replaces the file."""
+    """An open safetensors file. Its fp32 tensors stay the same if a run replaces the file meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -81,7 +82,18 @@ class TensorFile:
             raise UserError(f"{self.path}: {name} is stored as {dtype}, and plait reads only F32, F16 and BF16.")
 
     def read(self, name: str) -> np.ndarray:
+        """As it is stored, except that bf16 comes as fp32."""
         try:
-            return self._file.get_tensor(name)
-        except SafetensorError as error:
+            if self._file.get_slice(name).get_dtype() != "BF16":
+                return self._file.get_tensor(name)
+            # These are the high halves of fp32 values. The library could read them only with ml_dtypes.
+            halves = np.fromfile(self.path, "<u2", math.prod(self.shapes[name]), offset=self._offsets[name])
+            return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32).reshape(self.shapes[name])
+        except (SafetensorError, OSError) as error:
             raise UserError(f"{self.path}: {name} cannot be read ({error}).") from None
+
+    @cached_property
+    def _offsets(self) -> dict[str, int]:
+        with self.path.open("rb") as file:
+            entries = json.loads(file.read(*struct.unpack("<Q", file.read(8))))
+            return {name: file.tell() + entries[name]["data_offsets"][0] for name in self.shapes}
