@@ -3,10 +3,10 @@
 import codecs
 import json
 import re
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -93,11 +93,13 @@ class Tokenizer:
             texts = [text.replace(END_OF_TEXT, marker) for text in texts]
         if self._lead:
             texts = [NONCHARACTER + text if follows else text for text, follows in zip(texts, continued, strict=True)]
-        lists = [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
-        if self._lead:
-            lists = [ids[self._lead :] if follows else ids for ids, follows in zip(lists, continued, strict=True)]
-        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-        return np.fromiter(chain.from_iterable(lists), np.int32, lengths.sum()), lengths
+        ids, lengths = array("I"), []  # an array takes a list's items twice as fast as NumPy does
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        for encoding, follows in zip(encodings, continued, strict=True):
+            own = encoding.ids[self._lead :] if follows and self._lead else encoding.ids
+            ids.fromlist(own)
+            lengths.append(len(own))
+        return np.frombuffer(ids, np.int32), np.array(lengths, np.int64)
 
     @cached_property
     def _lead(self) -> int:
