@@ -27,9 +27,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """An empty folder whose files move into `folder` once all of them are whole and on the disk."""
-    with reported(folder):
+def staging(folder: Path, purpose: Path) -> Iterator[Path]:
+    """An empty folder whose files move into `folder` once all of them are whole and on the disk.
+
+    An error names `purpose`.
+    """
+    with reported(purpose):
         existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
         scratch = Path(tempfile.mkdtemp(prefix=".plait-export-", dir=existing))
         try:

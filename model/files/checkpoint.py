@@ -97,10 +97,10 @@ class Checkpoint:
                 dict(json.loads(header["progress"])),
                 str(path),
             )
-            vocabulary = checkpoint.vocabulary
-            if checkpoint.config.model.layers > len(file.shapes) or vocabulary.kept.max() >= vocabulary.size:
+            ids = max(checkpoint.vocabulary.kept.max() + 1, checkpoint.tokenizer.size)
+            if checkpoint.config.model.layers > len(file.shapes) or ids > checkpoint.vocabulary.size:
                 raise ValueError("its sizes do not fit its tensors")
-        except (UserError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except Exception as error:  # `tokenizers` raises nothing narrower
             raise UserError(f"{path} has a header that is damaged or from a newer plait: {error}") from None
         for name, shape in checkpoint.shapes.items():
             for slot in checkpoint.slots:

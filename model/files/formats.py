@@ -52,7 +52,7 @@ def export(checkpoint: Checkpoint, out: Path, format: str, dtype: str = "f32", f
         export_folder(checkpoint, out, dtype, force)
         return [out]
     path, companion = destinations(out, format, force)
-    with staging(path.parent) as stage:
+    with staging(path.parent, path) as stage:
         if format == "gguf":
             from model.files.gguf_export import write_gguf  # the library is slow to import
 
@@ -70,7 +70,7 @@ def export_folder(checkpoint: Checkpoint, out: Path, dtype: str, force: bool) ->
     present = set(os.listdir(out)) if out.is_dir() else set()
     if present and not force:
         raise UserError(f"{out} is not empty. Choose another folder, or add --force to replace the model in it.")
-    with staging(out) as stage:
+    with staging(out, out) as stage:
         write_hf(checkpoint, stage, dtype)
         # transformers would read what another model left here, and it is not plait's to delete.
         written = {*os.listdir(stage), MODELLING_FILE.name}

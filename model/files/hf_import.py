@@ -9,7 +9,7 @@ import numpy as np
 from configs.errors import UserError
 from configs.keys import Values
 from configs.schema import Config, ModelConfig
-from data.pretrained import FILES, load_tokenizer
+from data.pretrained import FILES, download, load_tokenizer
 from data.vocabulary import Vocabulary
 from model import parameters
 from model.files.checkpoint import Checkpoint
@@ -24,19 +24,15 @@ NOT_IMPLEMENTED = ("attention_bias", "mlp_bias", "sliding_window", "rope_interle
 EMBEDDING, HEAD = PIECES["embedding"][0], PIECES["head"][0]
 
 
+def read_hub(name: str) -> Checkpoint:
+    read_config(download(name, ["config.json"]), name)  # a refusal should come before the large download
+    return read_folder(download(name, HUB_FILES), name)
+
+
 def read_folder(folder: Path, source: str) -> Checkpoint:
     """Reads and checks the headers alone. `source` is the folder as the user knows it."""
-    given = read_json(folder / "config.json")
-    try:
-        config = Config.build(model_keys(given))
-        size = int(given["vocab_size"])
-    except KeyError as error:
-        raise UserError(f"{source}: config.json lacks {error}.") from None
-    except (UserError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{source}: config.json: {error}") from None
+    config, size = read_config(folder, source)
     model = config.model
-    if given.get("head_dim") not in (None, model.head_size):
-        raise UserError(f"{source}: config.json: plait needs head_dim to be hidden_size / num_attention_heads.")
     stored = find_tensors(folder, model, size)
     shapes = parameters.shapes(model, size)
 
@@ -51,6 +47,20 @@ def read_folder(folder: Path, source: str) -> Checkpoint:
     if tokenizer.size > size:
         raise UserError(f"{source}: the tokenizer has {tokenizer.size:,} ids, but vocab_size is only {size:,}.")
     return Checkpoint(config, tokenizer, Vocabulary.full(size), read, source=source)
+
+
+def read_config(folder: Path, source: str) -> tuple[Config, int]:
+    """The architecture, and the size of the vocabulary."""
+    given = read_json(folder / "config.json")
+    try:
+        config = Config.build(model_keys(given))
+        if given.get("head_dim") not in (None, config.model.head_size):
+            raise UserError("plait needs head_dim to be hidden_size / num_attention_heads.")
+        return config, int(given["vocab_size"])
+    except KeyError as error:
+        raise UserError(f"{source}: config.json lacks {error}.") from None
+    except (UserError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise UserError(f"{source}: config.json: {error}") from None
 
 
 def model_keys(given: dict[str, Any]) -> Values:

@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 
 from configs.errors import UserError
-from data.pretrained import download
 from data.vocabulary import Vocabulary
 from model.files.checkpoint import BEST, LAST, TABLES, Checkpoint
-from model.files.hf_import import HUB_FILES, read_folder
+from model.files.hf_import import read_folder, read_hub
 from model.parameters import Parameters, initial_value
 from ops.interface import Ops
 
@@ -20,7 +19,7 @@ def open_model(model: str) -> Checkpoint:
     if not os.path.isdir(path):
         if os.path.isdir(path.parent):  # a slip such as runs/typo, which is no question for the hub
             raise UserError(f"There is no file or folder {model}.")
-        return read_folder(download(model, HUB_FILES), model)
+        return read_hub(model)
     for name in (BEST, LAST):
         if (path / name).is_file():
             return Checkpoint.load(path / name)

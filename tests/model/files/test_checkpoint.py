@@ -2,11 +2,14 @@ import errno
 import json
 import os
 import tracemalloc
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -87,6 +90,18 @@ def test_a_damaged_header_says_so(saved, header):
         Checkpoint.load(saved)
 
 
+@settings(max_examples=300)
+@given(st.floats(0, 1), st.sampled_from(b'019-."{}[]x\\\0\xff'))
+def test_a_changed_byte_in_the_header_is_an_error_or_leaves_a_whole_model(tmp_path_factory, place, byte):
+    content, path = bytearray((FIXTURES / "version-1.safetensors").read_bytes()), tmp_path_factory.mktemp("f") / "file"
+    content[int(place * int.from_bytes(content[:8], "little"))] = byte
+    path.write_bytes(content)
+    with suppress(UserError):
+        loaded = Checkpoint.load(path)
+        assert {name: loaded.read(name, "value").shape for name in loaded.shapes} == loaded.shapes
+        assert len(loaded.full("embedding")) >= loaded.tokenizer.size
+
+
 def test_a_tensor_that_does_not_fit_is_named(saved):
     rewrite(saved, load_file(saved) | {"norm": np.ones(3, np.float32)})
     with pytest.raises(UserError, match=r"norm has the shape \(3,\)"):
@@ -126,7 +141,7 @@ def test_a_reader_keeps_its_weights_while_the_run_saves_again(saved):
 def test_saving_and_exporting_hold_no_copy_of_the_model(tmp_path):
     random_model("sentencepiece", dim=192, hidden=512, layers=12).save(tmp_path / "first")
     loaded = Checkpoint.load(tmp_path / "first")
-    export(random_model(), tmp_path / "imports.gguf", "gguf")
+    export(random_model(), tmp_path / "imports.gguf", "gguf", "bf16")  # so that loading the libraries is not counted
     tracemalloc.start()
     loaded.save(tmp_path / "second")
     for format, dtype in [("hf", "bf16"), ("gguf", "q8_0"), ("llama2c", "f32")]:
