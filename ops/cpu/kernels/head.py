@@ -1,0 +1,126 @@
+"""The output head with its softmax. Logits exist a block at a time, and their gradient for a few panels at a time."""
+
+from ops.cpu.functions import INFINITY, exp, exp_for, log, maximum
+from ops.cpu.kernels.projections import Grid, Projections, block, flops, prefetch_channels, share
+from ops.cpu.language import ITEM_BYTES, In, Out, Own
+from ops.cpu.matrices import product
+from ops.cpu.processor import BLOCK, PANEL
+from ops.cpu.tensors import Tensor, Weight, ceil_div, flat_array, round_up
+from ops.cpu.vector import as_bits, at, from_bits, lanes, prefetch, select, splat
+
+SLICE_BYTES = 8 << 20  # of the logits' gradient at a time, within the last cache
+SLICE_TOKENS = 256  # at least, for each pass over the head's gradient
+LARGEST, TOTAL, TARGET, TOP, BEST, FACTS = range(6)  # what is kept of each block of logits; FACTS counts them
+
+
+def project_logits(task: int, grid: Grid, w: In, x: In, y: Out) -> None:
+    first_panel, end_panel, first, end = share(task, grid)
+    for p in range(first_panel, end_panel):
+        product(at(y, p) + first, at(w, first), at(x, p), end - first, lanes(x), len(x), False)
+
+
+def project_exponentiate(
+    task: int, grid: Grid, w: In, x: In, targets: In, powers: Out, facts: Out, logits: Own, shared: float, training: int
+) -> None:
+    """In training, `powers` gets exp(logit - its block's largest). Otherwise the facts name each block's best row."""
+    first_panel, end_panel, first, end = share(task, grid)
+    for p in range(first_panel, end_panel):
+        for row in range(first, end, BLOCK):
+            rows, out, found = min(BLOCK, end - row), at(powers, p) + row, at(facts, p) + row // BLOCK * FACTS
+            prefetch_channels(out, rows * training)
+            product(logits, at(w, row), at(x, p), rows, lanes(x), len(x), False)
+            if not training:
+                top, best = logits[0], splat(x, row)
+                for r in range(1, rows):
+                    top, best = maximum(top, logits[r]), select(logits[r] > top, row + r, best)
+                found[TOP] = top, from_bits(best)
+            if row + rows == grid[1]:
+                logits[rows - 1] += shared
+                logits[rows] = -INFINITY  # completes a pair
+            largest, total, picked, target = splat(x, -1e30), splat(x, 0.0), splat(x, 0.0), at(targets, p)[0]
+            for r in range(rows):
+                largest = maximum(largest, logits[r])
+                picked = select(target == row + r, logits[r], picked)
+            for r in range(0, rows, 2):
+                a, b = exp_for(x, logits[r] - largest), exp_for(x, logits[r + 1] - largest)
+                total += a + b
+                if training:
+                    out[r] = a, b
+            found[LARGEST] = largest, total
+            found[TARGET] = picked
+
+
+def log_softmax(task: int, facts: In, log_probs: Out, log_sums: Out, best: Out, training: int) -> None:
+    facts = at(facts, task)
+    largest, total, picked = facts[LARGEST], splat(facts, 0.0), splat(facts, 0.0)
+    for i in range(0, len(facts), FACTS):
+        largest = maximum(largest, facts[i + LARGEST])
+        picked += facts[i + TARGET]
+    for i in range(0, len(facts), FACTS):
+        total += facts[i + TOTAL] * exp(facts[i + LARGEST] - largest)
+    at(log_probs, task)[0] = picked - largest - log(total)
+    at(log_sums, task)[0] = largest, total
+    if not training:
+        top, row = facts[TOP], as_bits(facts[BEST])
+        for i in range(0, len(facts), FACTS):
+            top, row = maximum(top, facts[i + TOP]), select(facts[i + TOP] > top, as_bits(facts[i + BEST]), row)
+        at(best, task)[0] = row
+
+
+def logit_gradient(
+    task: int, grid: Grid, powers: Out, facts: In, log_sums: In, log_probs: In, targets: In, weights: In
+) -> None:
+    """weight·(p - onehot), in place. The target's own p comes from its log, unrounded."""
+    first_panel, end_panel, first, end = share(task, grid)
+    for p in range(first_panel, end_panel):
+        weight, target, out = at(weights, p)[0], at(targets, p)[0], at(powers, p)
+        own = weight * (exp(at(log_probs, p)[0]) - 1)
+        largest, share_of = at(log_sums, p)[0], weight / at(log_sums, p)[1]
+        for row in range(first, end, BLOCK):
+            factor = share_of * exp(at(facts, p)[row // BLOCK * FACTS + LARGEST] - largest)
+            for r in range(row, min(row + BLOCK, end), 2):
+                prefetch(out, r + BLOCK)
+                out[r] = select(target == r, own, out[r] * factor), select(target == r + 1, own, out[r + 1] * factor)
+
+
+class Head(Projections):
+    def logits(self, head: Weight, x: Tensor) -> Tensor:
+        w = self.operand(head)
+        y = x.like("f32", w.count)
+        self.launch(project_logits, *self.grid(x, w.count), w, x, y, flops=flops(w, x))
+        return y
+
+    def softmax(
+        self, w: Tensor, x: Tensor, targets: Tensor, log_probs: Tensor, shared: float, powers: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Fills `log_probs` and, in training, `powers`. Returns the facts, the log-sums' parts, and the best rows."""
+        facts, log_sums = x.like("f32", ceil_div(w.count, BLOCK) * FACTS), x.like("f32", 2)
+        best, unused = flat_array("i32", x.shape[1]), facts._replace(kind=self.kind, count=0)
+        args = w, x, targets, powers or unused, facts, block(x)._replace(width=BLOCK + 1), float(shared), bool(powers)
+        self.launch(project_exponentiate, *self.grid(x, w.count), *args, flops=flops(w, x))
+        self.launch(log_softmax, x.count, facts, log_probs, log_sums, best.per_token(x.lanes), bool(powers))
+        return facts, log_sums, best
+
+    def score(self, head: Weight, x: Tensor, targets: Tensor, shared: float) -> tuple[Tensor, Tensor]:
+        w, log_probs = self.operand(head), flat_array("f32", x.shape[1])
+        targets = self.as_ids(targets, w.count).per_token(x.lanes)
+        return log_probs, self.softmax(w, x, targets, log_probs.per_token(x.lanes), shared, None)[2]
+
+    def cross_entropy(
+        self, head: Weight, x: Tensor, targets: Tensor, weights: Tensor, shared: float
+    ) -> tuple[Tensor, Tensor]:
+        w, transposed = self.operand(head), self.transposed_operand(head)
+        log_probs, dx = flat_array("f32", x.shape[1]), x.like()
+        by_token = [tensor.per_token(PANEL) for tensor in (log_probs, self.as_ids(targets, w.count), weights)]
+        tokens = max(SLICE_BYTES * ceil_div(self.threads, 2) // (w.count * ITEM_BYTES[self.kind]), SLICE_TOKENS)
+        step = ceil_div(x.count, ceil_div(x.count * PANEL, round_up(tokens, SLICE_TOKENS)))
+        for first in range(0, x.count, step):
+            count = min(step, x.count - first)
+            part = x.part(first, count)._replace(shape=(x.width, count * PANEL))
+            logs, ids, scales = (tensor.part(first, count) for tensor in by_token)
+            dlogits, flipped = part.like(channels=round_up(w.count, 2)), self.flipped(part)
+            facts, log_sums, _ = self.softmax(w, part, ids, logs, shared, dlogits)
+            self.launch(logit_gradient, *self.grid(part, w.count), dlogits, facts, log_sums, logs, ids, scales)
+            self.multiply(transposed, dlogits, dx.part(first, count))
+            self.add_weight_gradient(head, dlogits, flipped)
+        return log_probs, dx

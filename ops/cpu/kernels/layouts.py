@@ -1,0 +1,98 @@
+"""Conversions between the forms that a product reads: a matrix on its left, and panels on its right."""
+
+from ops.cpu.language import In, Out, Own, Pointer, helper
+from ops.cpu.matrices import transpose
+from ops.cpu.processor import PANEL
+from ops.cpu.recorder import Recorder
+from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, matrix, panels, round_up
+from ops.cpu.vector import at, lanes, load_run, per_word, prefetch, store_run
+
+STRIP = 32  # rows of a weight in one task
+
+
+@helper
+def to_rows(rows: Pointer, panel: Pointer, channels: int) -> None:
+    """Each channel of a panel becomes a stretch of a matrix's row."""
+    for c in range(0, channels, 2):
+        store_run(at(rows, c), 0, panel[c], lanes(panel))
+        store_run(at(rows, c + 1), 0, panel[c + 1], lanes(panel))
+
+
+@helper
+def to_columns(columns: Pointer, panel: Pointer, channels: int) -> None:
+    """Each token of a panel becomes a matrix's row."""
+    transpose(columns, panel, channels // per_word(panel), lanes(panel))
+
+
+@helper
+def from_columns(panel: Pointer, columns: Pointer, channels: int) -> None:
+    transpose(panel, columns, lanes(panel), channels // per_word(panel))
+
+
+@helper
+def flip(target: Pointer, panel: Pointer, channels: int, square: Pointer) -> None:
+    """Up to PANEL channels of a panel become the lanes of another, whose channels are the tokens."""
+    to_rows(square, panel, channels)
+    from_columns(target, square, PANEL)
+
+
+@helper
+def copy_row(target: Pointer, source: Pointer, count: int) -> None:
+    for i in range(0, count, PANEL):
+        store_run(target, i, load_run(source, i, count - i), count - i)
+
+
+def convert_weight(task: int, weight: In, packed: Out, rows: int) -> None:
+    for row in range(task * STRIP, min((task + 1) * STRIP, rows)):
+        copy_row(at(packed, row), at(weight, row), len(weight))
+
+
+def transpose_weight(task: int, weight: In, packed: Out, strip: Own, rows: int) -> None:
+    """An odd number of rows gains one of zeros."""
+    first, columns = task * STRIP, len(weight)
+    count = min(STRIP, rows - first)
+    for row in range(0, count, 2):
+        upper, lower = at(weight, first + row), at(weight, first + row + 1)
+        for i in range(0, columns, PANEL):
+            prefetch(at(upper, 2), i)
+            prefetch(at(lower, 2), i)
+            second = load_run(lower, i, columns - i if row + 1 < count else 0)
+            at(strip, i // PANEL)[row] = load_run(upper, i, columns - i), second
+    for i in range(0, columns, PANEL):
+        words = (count + count % 2) // per_word(strip)
+        transpose(at(packed, i) + first, at(strip, i // PANEL), words, min(PANEL, columns - i))
+
+
+def transpose_tokens(task: int, x: In, flipped: Out, square: Own) -> None:
+    for c in range(0, len(x), PANEL):
+        flip(at(flipped, c // PANEL) + task * PANEL, at(x, task) + c, min(PANEL, len(x) - c), square)
+
+
+class Layouts(Recorder):
+    """Weights in training are converted just before each use. Keeping copies would move as many bytes, and hold them."""
+
+    def square(self) -> Scratch:
+        return Scratch(self.kind, 0, PANEL, PANEL)
+
+    def operand(self, weight: Weight) -> Tensor:
+        value = weight.slot()
+        if self.kind == "f32" or weight.packed:
+            return weight.packed or value
+        packed, trained = matrix(self.kind, *value.shape), "gradient" in weight.arrays
+        with self.recording_into(self.recording if trained else None):
+            self.launch(convert_weight, ceil_div(value.count, STRIP), value, packed, value.count)
+        weight.packed = None if trained else packed
+        return packed
+
+    def transposed_operand(self, weight: Weight) -> Tensor:
+        value = weight.slot()
+        packed = matrix(self.kind, value.width, round_up(value.count, 2))
+        strip = Scratch(self.kind, PANEL, ceil_div(value.width, PANEL), STRIP)
+        self.launch(transpose_weight, ceil_div(value.count, STRIP), value, packed, strip, value.count)
+        return packed
+
+    def flipped(self, x: Tensor) -> Tensor:
+        """xᵀ as panels. The lanes past its last channel hold anything."""
+        flipped = panels(self.kind, x.count * PANEL, x.width)
+        self.launch(transpose_tokens, x.count, x, flipped, self.square())
+        return flipped

@@ -1,0 +1,168 @@
+"""The embedding, dropout, and the residual add with RMSNorm. One task is one panel."""
+
+from ops import philox
+from ops.cpu.functions import rsqrt
+from ops.cpu.kernels.layouts import Layouts, copy_row, from_columns, to_columns
+from ops.cpu.language import In, Out, Own, Pointer, Vec, helper
+from ops.cpu.processor import PANEL
+from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, matrix, panels, scratch_matrix
+from ops.cpu.vector import at, high_product, lane_numbers, lane_sum, lanes, load_run, prefetch, select, splat, store_run
+from ops.interface import Dropout, Gradient, Places, Sum
+from ops.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
+
+CLEARED_ROWS = 256  # in one task
+AHEAD = 32  # channels, for prefetching
+
+
+def gather(task: int, table: In, ids: In, y: Out, rows: Own) -> None:
+    for t in range(lanes(y)):
+        copy_row(at(rows, t), at(table, ids[task * lanes(y) + t]), len(y))
+    from_columns(at(y, task), rows, len(y))
+
+
+def clear(task: int, dtable: Out, rows: int) -> None:
+    count = min(CLEARED_ROWS, rows - task * CLEARED_ROWS) * len(dtable)
+    for i in range(0, count, PANEL):
+        store_run(at(dtable, task * CLEARED_ROWS), i, splat(dtable, 0.0), count - i)
+
+
+def scatter(task: int, dy: In, ids: In, dtable: Out, rows: Own, tokens: int) -> None:
+    """A task takes PANEL channels of every token, in order."""
+    c = task * PANEL
+    count = min(PANEL, len(dy) - c)
+    for start in range(0, tokens, PANEL):
+        for t in range(PANEL):
+            prefetch(at(dtable, ids[start + t]), c)
+        to_columns(rows, at(dy, start // PANEL) + c, count)
+        for t in range(min(PANEL, tokens - start)):
+            row = at(dtable, ids[start + t])
+            store_run(row, c, load_run(row, c, count) + load_run(at(rows, t), 0, PANEL), count)
+
+
+@helper
+def random_words(a: Vec, b: Vec, c: Vec, d: Vec, key0: int, key1: int) -> tuple[Vec, Vec, Vec, Vec]:
+    """Philox4x32-10."""
+    for _ in range(ROUNDS):
+        first, second = high_product(a, MULTIPLIERS[0]), high_product(c, MULTIPLIERS[1])
+        a, b, c, d = second ^ b ^ key0, c * MULTIPLIERS[1], first ^ d ^ key1, a * MULTIPLIERS[0]
+        key0, key1 = key0 + KEY_STEPS[0], key1 + KEY_STEPS[1]
+    return a, b, c, d
+
+
+def drop(task: int, x: In, y: Out, counter: In, purpose: int, threshold: int, scale: float) -> None:
+    """See `philox.dropout_keeps`."""
+    x, y = at(x, task), at(y, task)
+    token = lane_numbers(x) + (counter[3] + task * lanes(x))
+    for group in range(0, len(x), 8):
+        step, site = splat(x, counter[2]), splat(x, purpose)
+        bits, second, third, fourth = random_words(splat(x, group // 8), token, step, site, counter[0], counter[1])
+        for c in range(group, min(group + 8, len(x)), 2):
+            low, high = bits & 0xFFFF, bits >> 16
+            y[c] = select(low >= threshold, x[c] * scale, 0.0), select(high >= threshold, x[c + 1] * scale, 0.0)
+            bits, second, third = second, third, fourth
+
+
+@helper
+def normalise(normed: Pointer, x: Pointer, squares: Vec, gain: Pointer, eps: float) -> None:
+    r = rsqrt(squares / len(normed) + eps)
+    for c in range(0, len(normed), 2):
+        normed[c] = gain[c] * r * x[c], gain[c + 1] * r * x[c + 1]
+
+
+@helper
+def norm_factors(dnormed: Pointer, x: Pointer, gain: Pointer, eps: float) -> tuple[Vec, Vec]:
+    """r and c of dx = r·(gain·dnormed - x·c)."""
+    squares, along = splat(x, 0.0), splat(x, 0.0)
+    for c in range(len(dnormed)):
+        prefetch(x, c + AHEAD)
+        squares += x[c] * x[c]
+        along += gain[c] * dnormed[c] * x[c]
+    r = rsqrt(squares / len(dnormed) + eps)
+    return r, r * r * along / len(dnormed)
+
+
+def add_normalise(task: int, x: In, y: In, total: Out, normed: Out, gain: In, eps: float, has: tuple[int, int]) -> None:
+    x, y, total = at(x, task), at(y, task), at(total, task)
+    squares = splat(total, 0.0)
+    for c in range(len(total)):
+        prefetch(x, c + AHEAD)
+        prefetch(total, c + AHEAD)
+        value = x[c] + y[c] if has[0] and has[1] else x[c] if has[0] else y[c]
+        total[c] = value
+        squares += value * value
+    normalise(at(normed, task), total, squares, gain, eps)
+
+
+def normalise_backward(
+    task: int, dnormed: Out, dx: Out, x: In, gain: In, dgain: Out, eps: float, accumulate: int
+) -> None:
+    """dnormed is overwritten with dx as an operand. dgain has a row for each panel."""
+    dnormed, dx, x, dgain = at(dnormed, task), at(dx, task), at(x, task), at(dgain, task)
+    r, along = norm_factors(dnormed, x, gain, eps)
+    for pair in range(0, len(x), 2):
+        for c in range(pair, pair + 2):
+            prefetch(dx, c + AHEAD)
+            scaled = r * dnormed[c]
+            dgain[c] = lane_sum(scaled * x[c])
+            change = gain[c] * scaled - x[c] * (r * along)
+            dx[c] = dx[c] + change if accumulate else change
+        dnormed[pair] = dx[pair], dx[pair + 1]
+
+
+def sum_rows(task: int, partial: In, total: Out, rows: int, count: int, accumulate: int) -> None:
+    i = task * PANEL
+    value = load_run(total, i, count - i if accumulate else 0)
+    for row in range(rows):
+        value += load_run(at(partial, row), i, count - i)
+    store_run(total, i, value, count - i)
+
+
+class Residual(Layouts):
+    def gather(self, table: Tensor, ids: Tensor, y: Tensor) -> Tensor:
+        self.launch(gather, y.count, table, ids, y, scratch_matrix(y.kind, y.lanes, y.width))
+        return y
+
+    def embed(self, table: Weight, tokens: Tensor, places: Places) -> Tensor:
+        rows, dim = table.spec.shape
+        y = panels(self.kind, dim, places.angles.shape[1], places.angles.lanes)
+        return self.gather(table.slot(), self.as_ids(tokens, rows), y)
+
+    def embed_backward(self, table: Weight, dy: Tensor, tokens: Tensor) -> None:
+        dtable, accumulate = table.gradient()
+        if not accumulate:
+            self.launch(clear, ceil_div(dtable.count, CLEARED_ROWS), dtable, dtable.count)
+        ids = self.as_ids(tokens, dtable.count)
+        self.launch(scatter, ceil_div(dy.width, PANEL), dy, ids, dtable, self.square(), dy.shape[1])
+
+    def dropped(self, x: Tensor, dropout: Dropout | None) -> Tensor:
+        """The same masking serves both directions."""
+        if dropout is None:
+            return x
+        y, threshold = x.like(), philox.dropout_threshold(dropout.p)
+        self.launch(drop, x.count, x, y, dropout.counter, philox.DROPOUT + dropout.site, threshold, 1 / (1 - dropout.p))
+        return y
+
+    def terms(self, terms: Sum) -> tuple[Tensor, Tensor, tuple[int, int]]:
+        """x, y and which of them there are. The other stands in for a missing one, and is not read."""
+        x, y = terms.x, terms.y and self.dropped(terms.y, terms.dropout)
+        return x or y._replace(kind="f32", count=0), y or x._replace(kind=self.kind, count=0), (bool(x), bool(y))
+
+    def add_norm(self, terms: Sum, gain: Weight, eps: float) -> tuple[Tensor, Tensor]:
+        x, y, has = self.terms(terms)
+        total, normed = x.like(), y.like()
+        self.launch(add_normalise, total.count, x, y, total, normed, gain.slot(), float(eps), has)
+        return total, normed
+
+    def add_norm_backward(
+        self, dnormed: Tensor, dx: Tensor | None, x: Tensor, gain: Weight, eps: float, dropout: Dropout | None
+    ) -> Gradient:
+        total, dgain = dx or x.like(), matrix("f32", x.count, x.width)
+        self.launch(normalise_backward, x.count, dnormed, total, x, gain.slot(), dgain, float(eps), bool(dx))
+        self.add_rows(gain, dgain)
+        return Gradient(total, self.dropped(dnormed, dropout))
+
+    def add_rows(self, weight: Weight, partial: Tensor) -> None:
+        """Add the panels' shares of a small gradient, in order."""
+        total, accumulate = weight.gradient()
+        rows, count = partial.shape
+        self.launch(sum_rows, ceil_div(count, PANEL), partial, total, rows, count, accumulate)

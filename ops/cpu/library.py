@@ -1,0 +1,81 @@
+"""Compiled kernels, kept as object files in the user's cache folder.
+
+numba's own cache misses edits to a helper in another file, and needs numba imported, which would double the time
+to the first step. This one is keyed by all the back end's source, the compiler's version and the processor.
+"""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+import platformdirs
+
+from ops.cpu import processor
+
+
+@cache
+def folder() -> Path:
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    sources.append(Path(__file__).parents[1].joinpath("philox.py").read_bytes())
+    sources.append(Path(__file__).parents[1].joinpath("interface.py").read_bytes())
+    target = [llvmlite.__version__, processor.TRIPLE, processor.NAME, processor.FEATURES, processor.AMX]
+    key = hashlib.sha256(b"".join(sources) + repr(target).encode()).hexdigest()[:20]
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_path("plait"), "kernels", key)
+
+
+def target_machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    return llvm.Target.from_triple(processor.TRIPLE).create_target_machine(
+        processor.NAME, processor.FEATURES, opt=3, reloc="static" if processor.X86 else "default", jit=True
+    )
+
+
+@cache
+def engine() -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+
+
+def build(name: str) -> bytes:
+    """A line naming the routines that the kernel calls, then its object code."""
+    from ops.cpu.compiler import optimised
+
+    machine = target_machine()
+    module = optimised(name, machine)
+    called = [f.name for f in module.functions if f.is_declaration and f.name.startswith("ops.cpu.")]
+    return " ".join(called).encode() + b"\n" + machine.emit_object(module)
+
+
+def cached(name: str) -> bytes:
+    """`build`, once. A file starts with its checksum; if it is damaged or cannot be written, we compile again."""
+    file = folder() / hashlib.sha256(name.encode()).hexdigest()[:20]
+    with suppress(OSError):
+        stored = file.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    built = build(name)
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
+            draft.write(hashlib.sha256(built).digest() + built)
+        os.replace(draft.name, file)
+    return built
+
+
+@cache
+def address(name: str) -> int:
+    """The entry point of the function that `language.symbol` names."""
+    called, code = cached(name).split(b"\n", 1)
+    for routine in called.decode().split():
+        address(routine)
+    engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine().finalize_object()
+    found: int = engine().get_function_address(name)
+    llvm.add_symbol(name, found)
+    return found

@@ -1,0 +1,77 @@
+"""What this processor offers, and the tile sizes that follow from it.
+
+`NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` stand in for the real processor, as they do in numba.
+"""
+
+import ctypes
+import math
+import os
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import psutil
+
+TRIPLE = llvm.get_process_triple()
+X86 = TRIPLE.startswith("x86")
+ARM = TRIPLE.startswith(("aarch64", "arm64"))
+NAME = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+FEATURES = os.environ.get("NUMBA_CPU_FEATURES", "" if NAME == "generic" else llvm.get_host_cpu_features().flatten())
+
+
+def has(feature: str) -> bool:
+    return f"+{feature}" in FEATURES.split(",")
+
+
+def request_amx() -> bool:
+    """Linux hands out the tile registers only on request."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
+LANES = 16 if has("avx512f") else 8 if has("avx") else 4  # fp32 values in a register
+PANEL = 64 if LANES == 16 else 16  # tokens in a panel
+TILE_ROWS = 6
+TILE_VECTORS = 4 if LANES == 16 or ARM else 2  # a tile takes 24 of 32 registers, or 12 of 16
+BF16 = LANES == 16 and has("avx512bf16")
+AMX = BF16 and has("amx-bf16") and request_amx()
+BLOCK = 64 if AMX else 48  # rows of a product that are finished together, while they are in the first cache
+LINE = 64  # bytes
+
+
+def instructions() -> str:
+    vectors = "NEON" if ARM else {16: "AVX-512", 8: "AVX2" if has("avx2") else "AVX"}.get(LANES, "128-bit vectors")
+    return vectors + (", AMX" if AMX else ", bf16" if BF16 else "")
+
+
+def control_group(*names: str) -> list[int]:
+    """The numbers in whichever of a container's limit files exist; `max` and -1 mean no limit."""
+    files = [Path("/sys/fs/cgroup", name) for name in names]
+    return [int(word) for file in files if file.exists() for word in file.read_text().split() if word.isdigit()]
+
+
+def usable_cores() -> int:
+    """Physical cores within the affinity mask and the container's quota."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in allowed]
+        cores = len({file.read_text() if file.exists() else file for file in siblings})
+    match control_group("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:
+            cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def free_memory() -> int:
+    limits = control_group("memory.max", "memory/memory.limit_in_bytes")
+    held = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - held for limit in limits)])
+
+
+def peak_memory() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,163 @@
+"""Memory as the kernels see it: panels of tokens, and plain matrices."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ops.cpu.language import ITEM_BYTES
+from ops.cpu.processor import LINE, PANEL
+from ops.interface import Slot, Spec
+
+DTYPES = {"f32": np.float32, "i32": np.int32, "bf16": np.uint16}
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def aligned(size: int) -> np.ndarray:
+    """Zeroed bytes that start on a cache line. The system backs them only once they are touched."""
+    raw = np.zeros(size + LINE, np.uint8)
+    start = -raw.ctypes.data % LINE
+    return raw[start : start + size]
+
+
+class Buffer:
+    """Bytes that get their place when first needed. A program lends one to those that nobody keeps."""
+
+    def __init__(self, size: int) -> None:
+        self.size = round_up(size, LINE)
+        self.memory: np.ndarray | None = None
+
+    def keep(self) -> np.ndarray:
+        if self.memory is None:
+            self.memory = aligned(self.size)
+        return self.memory
+
+
+class Tensor(NamedTuple):
+    """`count` panels of `width` channels by `lanes` tokens or, with no lanes, `count` rows `width` apart."""
+
+    buffer: Buffer
+    kind: str
+    lanes: int
+    count: int
+    width: int
+    shape: tuple[int, ...]  # what it holds, without padding
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.count * self.width * max(self.lanes, 1) * ITEM_BYTES[self.kind]
+
+    def part(self, first: int, count: int) -> Self:
+        """Some of the panels or rows."""
+        return self._replace(count=count, offset=self.offset + first * self._replace(count=1).size)
+
+    def per_token(self, lanes: int) -> Self:
+        """A flat array as panels of one channel."""
+        return self._replace(lanes=lanes, count=ceil_div(math.prod(self.shape), lanes), width=1)
+
+    def like(self, kind: str | None = None, channels: int | None = None) -> "Tensor":
+        """New panels over the same tokens."""
+        return panels(kind or self.kind, channels or self.width, self.shape[1], self.lanes)
+
+    def array(self) -> np.ndarray:
+        """A view of everything stored, flat."""
+        return self.buffer.keep()[self.offset : self.offset + self.size].view(DTYPES[self.kind])
+
+    def contents(self) -> np.ndarray:
+        """A view of a flat array, in its shape."""
+        return self.array()[: math.prod(self.shape)].reshape(self.shape)
+
+
+class Scratch(NamedTuple):
+    """Like a Tensor, but each thread has its own, and only for the length of a task."""
+
+    kind: str
+    lanes: int
+    count: int
+    width: int
+
+    @property
+    def size(self) -> int:
+        return round_up(self.count * self.width * max(self.lanes, 1) * ITEM_BYTES[self.kind], LINE)
+
+
+def new_tensor(kind: str, lanes: int, count: int, width: int, shape: tuple[int, ...]) -> Tensor:
+    return Tensor(Buffer(Scratch(kind, lanes, count, width).size), kind, lanes, count, width, shape)
+
+
+def panels(kind: str, channels: int, tokens: int, lanes: int = PANEL) -> Tensor:
+    return new_tensor(kind, lanes, ceil_div(tokens, lanes), channels, (channels, tokens))
+
+
+def stride(kind: str, columns: int) -> int:
+    """Rows start on cache lines, an odd number apart, so that a column does not crowd into one cache set."""
+    per_line = LINE // ITEM_BYTES[kind]
+    return (ceil_div(columns, per_line) | 1) * per_line
+
+
+def matrix(kind: str, rows: int, columns: int) -> Tensor:
+    return new_tensor(kind, 0, rows, stride(kind, columns), (rows, columns))
+
+
+def scratch_matrix(kind: str, rows: int, columns: int) -> Scratch:
+    return Scratch(kind, 0, rows, stride(kind, columns))
+
+
+def flat_array(kind: str, *shape: int) -> Tensor:
+    """Padded to whole panels."""
+    return new_tensor(kind, 0, 1, round_up(math.prod(shape), PANEL), shape)
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    tensor = flat_array("f32" if array.dtype.kind == "f" else "i32", *array.shape)
+    tensor.contents()[...] = array
+    return tensor
+
+
+def to_panels(array: np.ndarray, kind: str) -> Tensor:
+    tensor = panels(kind, *array.shape)
+    padded = np.zeros((len(array), tensor.count * PANEL), np.float32)
+    padded[:, : array.shape[1]] = array
+    values = padded if kind == "f32" else (padded.view(np.uint32) + 0x8000) >> 16
+    paired = values.reshape(-1, 4 // ITEM_BYTES[kind], tensor.count, PANEL)
+    tensor.array()[:] = paired.transpose(2, 0, 3, 1).ravel()
+    return tensor
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    if not tensor.lanes:
+        return tensor.contents().copy()
+    values = tensor.array()
+    if tensor.kind == "bf16":
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    paired = values.reshape(tensor.count, -1, tensor.lanes, 4 // ITEM_BYTES[tensor.kind])
+    return paired.transpose(1, 3, 0, 2).reshape(tensor.width, -1)[:, : tensor.shape[1]].copy(order="K")
+
+
+@dataclass(eq=False)
+class Weight:
+    """A place in the flat arrays that a model's weights share, one array for each slot."""
+
+    spec: Spec
+    arrays: dict[Slot, Tensor]
+    start: int
+    restart: bool = False  # the next backward op overwrites the gradient
+    packed: Tensor | None = None  # a weight that is never trained is converted only once
+
+    def slot(self, name: Slot = "value") -> Tensor:
+        shape = self.spec.shape
+        return Tensor(self.arrays[name].buffer, "f32", 0, math.prod(shape[:-1]), shape[-1], shape, 4 * self.start)
+
+    def gradient(self) -> tuple[Tensor, bool]:
+        """The gradient, for a backward op, and whether that op adds to what is there."""
+        accumulate, self.restart = not self.restart, False
+        return self.slot("gradient"), accumulate

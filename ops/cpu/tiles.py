@@ -1,0 +1,232 @@
+"""The innermost loops: matrix tiles held in registers, and a square block's transposition."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
+
+from llvmlite import ir
+
+from ops.cpu.language import ITEM_BYTES, Address, primitive
+from ops.cpu.processor import AMX, BF16, LANES, LINE, TILE_ROWS, TILE_VECTORS
+from ops.cpu.vector import (
+    BYTES,
+    F32,
+    I8,
+    I32,
+    I64,
+    Builder,
+    Value,
+    alike,
+    as_bits,
+    broadcast,
+    byte_at,
+    from_bits,
+    hint,
+    invoke,
+    lane_sum,
+    read,
+    read_some,
+    shuffle,
+    suffix,
+    variable,
+    words,
+    write,
+    write_some,
+)
+
+FLOATS = ir.VectorType(F32, LANES)
+TILE_HEIGHTS = (TILE_ROWS, 4, 2, 1)
+DOT_ROWS = 4
+AMX_SIDE = 16  # an AMX tile is 16 rows of 16 words
+
+
+class BFloat(ir.Type):
+    """LLVM's bfloat, which llvmlite does not name."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOATS = ir.VectorType(BFloat(), 2 * LANES)
+
+
+@contextmanager
+def loop(b: Builder, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+    """A counted loop that runs at least once."""
+    before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
+    b.branch(body)
+    b.position_at_end(body)
+    index = b.phi(I64)
+    index.add_incoming(start, before)
+    yield index
+    following = b.add(index, I64(step))
+    index.add_incoming(following, b.block)
+    b.cbranch(b.icmp_signed("<", following, stop), body, after)
+    b.position_at_end(after)
+
+
+def cases(b: Builder, value: Value, choices: tuple[int, ...] | range) -> Iterator[int]:
+    """Emit the caller's loop body once for each choice; the one that equals `value` runs."""
+    for choice in choices:
+        with b.if_then(b.icmp_signed("==", value, I64(choice))):
+            yield choice
+
+
+def word_at(b: Builder, p: Address, row: Value | int, column: Value | int) -> Value:
+    row = I64(row) if isinstance(row, int) else row
+    return byte_at(b, byte_at(b, p.base, b.mul(row, words(b, p).width), 4), column, 4)
+
+
+def multiply_add(b: Builder, kind: str, total: Value, x: Value, y: Value) -> Value:
+    """total + x·y for each word. In bf16 a word holds two numbers, and both products are added."""
+    if kind == "f32":
+        return invoke(b, f"llvm.fmuladd.{suffix(FLOATS)}", FLOATS, x, y, total)
+    if BF16:
+        return invoke(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *(b.bitcast(v, BFLOATS) for v in (x, y)))
+    for half, amount in ((b.shl, 16), (b.and_, -0x10000)):
+        total = multiply_add(
+            b, "f32", total, *(from_bits(b, half(*alike(b, as_bits(b, v), I32(amount)))) for v in (x, y))
+        )
+    return total
+
+
+def zeros(b: Builder, count: int) -> list[Value]:
+    totals = [variable(b, FLOATS) for _ in range(count)]
+    for total in totals:
+        b.store(FLOATS(None), total)
+    return totals
+
+
+@primitive
+def vector_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, columns: Value, *rest: Value) -> None:
+    """c[rows, columns] (+)= x[rows, depth]·y[depth, columns], for one of TILE_HEIGHTS.
+
+    The columns are up to TILE_VECTORS whole vectors, or part of one.
+    """
+    depth, accumulate = rest
+    steps = b.udiv(depth, I64(4 // ITEM_BYTES[x.kind]))
+    for height in cases(b, rows, TILE_HEIGHTS):
+        for whole in cases(b, b.udiv(columns, I64(LANES)), range(0 if c.lanes == 0 else 1, TILE_VECTORS + 1)):
+            vectors = max(whole, 1)
+            totals = dict(zip(product(range(height), range(vectors)), zeros(b, height * vectors), strict=True))
+            if c.lanes == 0:  # a weight's gradient, which is far away
+                for r, v in totals:
+                    hint(b, word_at(b, c, r, v * LANES), 2)
+            with loop(b, I64(0), steps, LINE // 4) as line:
+                for r in range(height):
+                    hint(b, word_at(b, x, height + r, line), 2)
+                line_end = b.add(line, I64(LINE // 4))
+                with loop(b, line, b.select(b.icmp_signed("<", line_end, steps), line_end, steps)) as k:
+                    across = [read(b, word_at(b, y, k, v * LANES), FLOATS) for v in range(vectors)]
+                    down = [broadcast(b, read(b, word_at(b, x, r, k), F32), FLOATS) for r in range(height)]
+                    for (r, v), total in totals.items():
+                        b.store(multiply_add(b, x.kind, b.load(total), down[r], across[v]), total)
+            with b.if_then(b.trunc(accumulate, ir.IntType(1))):
+                for (r, v), total in totals.items():
+                    place = word_at(b, c, r, v * LANES)
+                    before = read(b, place, FLOATS) if whole else read_some(b, place, FLOATS, columns)
+                    b.store(b.fadd(b.load(total), before), total)
+            for (r, v), total in totals.items():
+                if whole:
+                    write(b, word_at(b, c, r, v * LANES), b.load(total))
+                else:
+                    write_some(b, word_at(b, c, r, 0), b.load(total), columns)
+
+
+@primitive
+def dot_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, depth: Value, accumulate: Value) -> None:
+    """c[rows] (+)= x[rows, depth]·y[depth] for 1 or DOT_ROWS rows, with the lanes along the depth."""
+    steps = b.udiv(depth, I64(4 // ITEM_BYTES[x.kind]))
+    whole = b.and_(steps, I64(-LANES))
+    for height in cases(b, rows, (DOT_ROWS, 1)):
+        totals = zeros(b, height)
+        with b.if_then(b.icmp_signed(">", whole, I64(0))), loop(b, I64(0), whole, LANES) as k:
+            shared = read(b, byte_at(b, y.base, k, 4), FLOATS)
+            for r, total in enumerate(totals):
+                hint(b, word_at(b, x, height + r, k))
+                b.store(multiply_add(b, x.kind, b.load(total), read(b, word_at(b, x, r, k), FLOATS), shared), total)
+        with b.if_then(b.icmp_signed(">", steps, whole)):
+            places = [byte_at(b, y.base, whole, 4), *(word_at(b, x, r, whole) for r in range(height))]
+            shared, *ends = (read_some(b, place, FLOATS, b.sub(steps, whole)) for place in places)
+            for total, end in zip(totals, ends, strict=True):
+                b.store(multiply_add(b, x.kind, b.load(total), end, shared), total)
+        for r, total in enumerate(totals):
+            place = byte_at(b, c.base, r, 4)
+            before = b.select(b.trunc(accumulate, ir.IntType(1)), read(b, place, F32), F32(0))
+            write(b, place, b.fadd(before, lane_sum(b, b.load(total))))
+
+
+@primitive
+def transpose_block(b: Builder, target: Address, source: Address) -> None:
+    """LANES × LANES words. Each round swaps the off-diagonal quarters of blocks of one size."""
+    rows = [read(b, word_at(b, source, r, 0), FLOATS) for r in range(LANES)]
+    size = 1
+    while size < LANES:
+        upper = [LANES + lane - size if lane & size else lane for lane in range(LANES)]
+        lower = [LANES + lane if lane & size else lane + size for lane in range(LANES)]
+        rows = [shuffle(b, rows[r & ~size], rows[r | size], lower if r & size else upper) for r in range(LANES)]
+        size *= 2
+    for r, row in enumerate(rows):
+        write(b, word_at(b, target, r, 0), row)
+
+
+# AMX: the sums are in tmm0 to tmm3, the left operand in tmm4 and tmm5, the right in tmm6 and tmm7.
+
+
+def assemble(b: Builder, text: str, *args: Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+    b.asm(signature, text, ",".join(["r"] * len(args) + ["~{memory}"]), args, True)
+
+
+def move_tile(b: Builder, text: str, p: Address, row: Value | int, column: Value | int) -> None:
+    assemble(b, text.format("($0,$1,1)"), word_at(b, p, row, column), b.mul(words(b, p).width, I64(4)))
+
+
+@primitive
+def configure_amx(b: Builder) -> None:
+    if AMX:
+        layout = bytes([1, *[0] * 15, *[LINE, 0] * 8, *[0] * 16, *[AMX_SIDE] * 8, *[0] * 8])
+        slot = variable(b, ir.ArrayType(I8, len(layout)))
+        b.store(slot.allocated_type(bytearray(layout)), slot)
+        assemble(b, "ldtilecfg ($0)", b.bitcast(slot, BYTES))
+
+
+@primitive
+def amx_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, columns: Value, *rest: Value) -> None:
+    """Like `vector_tile` in bf16, for 16 or 32 rows and columns and a depth of at least 32.
+
+    A ragged end is done as the last 32 of the depth, on a copy of x in which what was already counted is zero.
+    """
+    depth, accumulate = rest
+    steps = b.udiv(depth, I64(2))
+    whole, last = b.and_(steps, I64(-AMX_SIDE)), b.sub(steps, I64(AMX_SIDE))
+    ragged = b.icmp_signed(">", steps, whole)
+    end = Address(b.bitcast(variable(b, FLOATS, 2 * AMX_SIDE), BYTES), I64(AMX_SIDE), "f32", 0)
+    with b.if_then(ragged), loop(b, I64(0), rows) as r:
+        fresh = b.icmp_signed(">=", *alike(b, ir.VectorType(I32, LANES)(list(range(LANES))), b.sub(whole, last)))
+        write(b, word_at(b, end, r, 0), b.select(fresh, read(b, word_at(b, x, r, last), FLOATS), FLOATS(None)))
+
+    def step(grid: list[tuple[int, int]], left: Address, column: Value | int, k: Value) -> None:
+        for i, j in grid:
+            if j == 0:
+                move_tile(b, f"tileloadd {{}}, %tmm{4 + i}", left, i * AMX_SIDE, column)
+            if i == 0:
+                move_tile(b, f"tileloadd {{}}, %tmm{6 + j}", y, k, j * AMX_SIDE)
+            assemble(b, f"tdpbf16ps %tmm{6 + j}, %tmm{4 + i}, %tmm{2 * i + j}")
+
+    for height in cases(b, rows, (2 * AMX_SIDE, AMX_SIDE)):
+        for breadth in cases(b, columns, (2 * AMX_SIDE, AMX_SIDE)):
+            grid = list(product(range(height // AMX_SIDE), range(breadth // AMX_SIDE)))
+            with b.if_else(b.trunc(accumulate, ir.IntType(1))) as (resume, begin):
+                with resume:
+                    for i, j in grid:
+                        move_tile(b, f"tileloadd {{}}, %tmm{2 * i + j}", c, i * AMX_SIDE, j * AMX_SIDE)
+                with begin:
+                    for i, j in grid:
+                        assemble(b, f"tilezero %tmm{2 * i + j}")
+            with loop(b, I64(0), whole, AMX_SIDE) as k:
+                step(grid, x, k, k)
+            with b.if_then(ragged):
+                step(grid, end, 0, last)
+            for i, j in grid:
+                move_tile(b, f"tilestored %tmm{2 * i + j}, {{}}", c, i * AMX_SIDE, j * AMX_SIDE)
