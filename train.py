@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from configs import loader
@@ -51,12 +50,12 @@ def launch(given: Values, resume: str | None) -> None:
         with StopRequest() as stop, closing(run):
             train(run, stop)
         step, stopped = run.progress.step, run.progress.step < run.steps
-        folder, ops, chats = Path(run.config.out or ""), run.weights.ops, bool(run.corpus.tokenizer.chat_template)
-        del run
-        if ranks.leads and stopped:
-            summary.say_stopped(folder, step, ranks.count)
-        elif ranks.leads:
-            summary.conclude(folder, ops, chats)
+        recorder, ops = run.recorder, run.weights.ops
+        del run  # frees the training state
+        if recorder and stopped:
+            summary.say_stopped(recorder.folder.path, step, ranks.count)
+        elif recorder:
+            summary.conclude(recorder.folder.path, ops)
     if stopped and stop.signal:
         sys.exit(128 + stop.signal)
 

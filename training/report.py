@@ -1,5 +1,6 @@
 """What a run says on the terminal."""
 
+import math
 import shlex
 import shutil
 import sys
@@ -34,40 +35,40 @@ class ProgressBar:
     """A bar on a terminal, and a plain line now and then elsewhere."""
 
     def __init__(self, total: int) -> None:
-        self.total, self.held_out = total, ""
+        self.total, self.terminal = total, sys.stderr.isatty()
         self.bar: tqdm | None = None
-        self.previous: Line | None = None
-        self.said_at = -float(PLAIN_SECONDS)
+        self.text = self.held_out = ""
+        self.previous: Line = {"step": 0, "tokens": 0, "seconds": 0.0}
+        self.said_at = -math.inf
 
     def show(self, line: Line) -> None:
         if "val_loss" in line:
             self.held_out = f"held-out {line['val_loss']:.4f}"
-        previous, self.previous = self.previous or {"step": 0, "tokens": 0, "seconds": 0.0}, line
-        step, seconds = line["step"], line["seconds"] - previous["seconds"]
-        parts = [self.held_out]
-        if "loss" in line:
-            speed = (line["tokens"] - previous["tokens"]) / seconds
-            left = tqdm.format_interval((self.total - step) * seconds / (step - previous["step"]))
-            parts = [f"loss {line['loss']:.4f}", self.held_out, f"{speed:,.0f} tokens/s", f"{left} left"]
-        text = ", ".join(filter(None, parts))
-        if sys.stderr.isatty() or self.bar is not None:
-            with suppress(OSError):
-                self._draw(step, text)
-        elif text and (step == self.total or line["seconds"] - self.said_at >= PLAIN_SECONDS):
+        steps, tokens, seconds = (line[name] - self.previous[name] for name in ("step", "tokens", "seconds"))
+        self.previous, parts = line, [self.held_out]
+        if steps:
+            left = tqdm.format_interval((self.total - line["step"]) * seconds / steps)
+            parts = [f"loss {line['loss']:.4f}", self.held_out, f"{tokens / seconds:,.0f} tokens/s", f"{left} left"]
+        self.text = ", ".join(filter(None, parts))
+        due = line["step"] == self.total or line["seconds"] - self.said_at >= PLAIN_SECONDS
+        if due and self.text and not (self.terminal and steps):
             self.said_at = line["seconds"]
-            say(f"step {step:,} of {self.total:,}: {text}")
+            say(f"step {line['step']:,} of {self.total:,}: {self.text}")
+
+    def advance(self, step: int) -> None:
+        if not self.terminal:
+            return
+        with suppress(OSError):
+            if self.bar is None:
+                layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
+                self.bar = tqdm(total=self.total, initial=step, bar_format=layout, dynamic_ncols=True, miniters=1)
+            self.bar.total, self.bar.desc = self.total, self.text
+            self.bar.update(step - self.bar.n)
 
     def close(self) -> None:
         if self.bar is not None:
             with suppress(OSError):
                 self.bar.close()
-
-    def _draw(self, step: int, text: str) -> None:
-        if self.bar is None:
-            layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
-            self.bar = tqdm(None, text, self.total, initial=step, bar_format=layout, dynamic_ncols=True, miniters=1)
-        self.bar.total, self.bar.desc = self.total, text
-        self.bar.update(step - self.bar.n)
 
 
 def outcome(lines: Sequence[Line]) -> str:
@@ -77,7 +78,9 @@ def outcome(lines: Sequence[Line]) -> str:
         return "No data was held out, so there is no held-out loss."
     last, best = scored[-1], min(scored, key=lambda line: line["val_loss"])
     text = f"Held-out loss {last['val_loss']:.4f}, or {last['val_bits_per_byte']:.3f} bits per byte."
-    if last["val_loss"] - best["val_loss"] > OVERFIT * abs(best["val_loss"]):
+    if best["step"] == 0 < last["step"]:
+        text += f"\nThat is no better than the {best['val_loss']:.4f} before training. Try a lower optim.lr."
+    elif last["val_loss"] - best["val_loss"] > OVERFIT * abs(best["val_loss"]):
         text += (
             f"\nThe model has begun to overfit: that loss was lowest at step {best['step']:,} "
             f"({best['val_loss']:.4f}), which best.safetensors keeps.\n"

@@ -41,7 +41,8 @@ class Progress:
     hardware: Values  # as it was asked for, so that `auto` chooses afresh on resuming
     step: int = 0
     seconds: float = 0.0
-    deadline: float | None = None  # in seconds, for a timed run
+    minutes: float | None = None  # of a timed run
+    allowance: float = 0.0  # seconds beyond them: plus what went on compiling, less what went on measuring the speed
     best_loss: float | None = None
 
 
@@ -71,6 +72,8 @@ class Run:
         while self.progress.step < self.steps:
             self.progress.step += 1
             yield self.progress.step
+            if self.recorder:
+                self.recorder.bar.advance(self.progress.step)
 
     def batch(self, step: int) -> Batch:
         train = self.config.train
@@ -104,13 +107,14 @@ class Run:
 
     def paces(self, step: int) -> bool:
         """Whether a timed run looks at the clock after this step."""
-        return self.progress.deadline is not None and self.pacer.due <= step < self.steps
+        return self.progress.minutes is not None and self.pacer.due <= step < self.steps
 
     def keep_pace(self) -> None:
-        step, deadline = self.progress.step, self.progress.deadline or 0.0
+        step, now = self.progress.step, self.clock.now()
         if not self.pacer.history:  # the first step may have compiled kernels, so it does not count
-            deadline = self.progress.deadline = deadline + self.clock.now() - self.began
-        total = self.pacer.total(step, self.steps, *self.ranks.broadcast((self.clock.now(), deadline)))
+            self.progress.allowance += now - self.began
+        deadline = 60 * (self.progress.minutes or 0) + self.progress.allowance
+        total = self.pacer.total(step, self.steps, *self.ranks.broadcast((now, deadline)))
         if total != self.steps:
             self.config = replanned(self.config, step, total)
             if self.recorder:

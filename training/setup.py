@@ -41,11 +41,10 @@ def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: b
     ops, machine = open_hardware(config, ranks)
 
     chosen: Values = {}
-    deadline = flops = 0.0
+    allowance = flops = 0.0
     if config.train.minutes:
         speed = ranks.broadcast(measure_speed(ops, machine["threads"]))
-        deadline = 60 * config.train.minutes - speed.spent
-        flops = 60 * config.train.minutes * speed.flops * ranks.count
+        allowance, flops = -speed.spent, 60 * config.train.minutes * speed.flops * ranks.count
         if not source:
             chosen = budget.choose_vocabulary(given, ranks.leader_first(lambda: corpora.size(config.data)), flops)
     corpus = prepare(Config.of(base, chosen, given), source, ranks)
@@ -64,7 +63,8 @@ def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: b
         )
     held_out = len(corpus.held_out or ())
     config = defaults.resolved(config, chosen | given, steps, parameters.count(config.model, rows), held_out)
-    run = Run(config, corpus, batches, ops, ranks, Progress(corpus.fingerprint, asked, deadline=deadline or None))
+    progress = Progress(corpus.fingerprint, asked, minutes=given.get("train.minutes"), allowance=allowance)
+    run = Run(config, corpus, batches, ops, ranks, progress)
     if source:
         inherit(run.weights, source, corpus.vocabulary)
     else:
@@ -166,13 +166,14 @@ def from_data(corpus: Corpus, source: Checkpoint | None, given: Values) -> Value
 
 
 def lengthened(config: Config, given: Values, progress: Progress, windows: int) -> Config:
-    """With the total length that `given` asks for. Moves the deadline in `progress`."""
+    """With the total length that `given` asks for. Sets the minutes in `progress`."""
     asked = Config.of(config.flat(), given)
-    total, progress.deadline = defaults.length(asked, windows), None
-    if asked.train.minutes:
-        progress.deadline = 60 * asked.train.minutes
-        total = math.ceil(max(progress.step, FEWEST_STEPS) * progress.deadline / progress.seconds)
-        if progress.deadline <= progress.seconds:
+    if progress.minutes and progress.minutes == asked.train.minutes:
+        return config
+    total, progress.minutes = defaults.length(asked, windows), asked.train.minutes
+    if progress.minutes:
+        total = math.ceil(max(progress.step, FEWEST_STEPS) * 60 * progress.minutes / progress.seconds)
+        if 60 * progress.minutes <= progress.seconds:
             raise UserError(f"--minutes is the run's total, and it has had {progress.seconds / 60:.2f} already.")
     if total < progress.step:
         raise UserError(f"The length asked for is {total:,} steps in all, and this run has taken {progress.step:,}.")
@@ -206,6 +207,6 @@ def training_batches(config: Config, corpus: Corpus) -> Batches:
 
 
 def record(run: Run, folder: RunFolder, first_step: int, source: str, chosen: Values) -> None:
-    run.config = run.config.changed({"out": str(folder.path)})
+    run.config = run.config.changed({"out": str(folder.path.absolute())})
     run.recorder = Recorder(folder, run.config, first_step)
-    introduce(run, source, chosen)
+    introduce(run, folder.path, source, chosen)

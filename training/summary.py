@@ -21,7 +21,7 @@ SAMPLE_WORK = 2e9  # parameters times tokens
 SAMPLE_TOKENS_RANGE = (24, 200)
 
 
-def introduce(run: Run, origin: str, chosen: Values) -> None:
+def introduce(run: Run, folder: Path, origin: str, chosen: Values) -> None:
     config, corpus, ops, ranks = run.config, run.corpus, run.weights.ops, run.ranks
     model, optim, sequences = config.model, config.optim, step_tokens(config) // config.model.seq_len
     shape = [f"dim {model.dim}", f"{model.layers} layers", f"{model.heads} heads"]
@@ -31,12 +31,12 @@ def introduce(run: Run, origin: str, chosen: Values) -> None:
     held_out = "none" if corpus.held_out is None else f"{len(corpus.held_out):,}"
     ranked = f", {ranks.count} ranks" * (ranks.count > 1)
     rows = {
-        "Run": str(config.out),
+        "Run": str(folder),
         "From": origin,
         "Device": f"{ops.device} ({ops.describe()}), {ops.precision}{ranked}; about {in_units(memory)} of memory",
         "Model": f"{parameters.count(model, corpus.vocabulary.rows):,} parameters; {', '.join(shape)}",
         "Data": f"{len(corpus.train):,} tokens, and {held_out} held out; a vocabulary of {corpus.vocabulary.size:,}",
-        "Plan": f"{'about ' * (run.progress.deadline is not None)}{run.steps:,} steps of {sequences} x {model.seq_len} "
+        "Plan": f"{'about ' * (run.progress.minutes is not None)}{run.steps:,} steps of {sequences} x {model.seq_len} "
         f"tokens ({run.steps * sequences / run.batches.count:,.2f} epochs); {optim.name}, lr {optim.lr:g}",
         "Chosen": ", ".join(f"{name} {value}" for name, value in chosen.items()),
         "Exports": ", ".join(exportable(model, corpus.tokenizer)),
@@ -53,7 +53,7 @@ def say_stopped(folder: Path, step: int, ranks: int) -> None:
     say(f"Stopped after step {step:,}, and saved. To go on:\n  {launcher}{command('train', '--resume', folder)}")
 
 
-def conclude(folder: Path, ops: Ops, chats: bool) -> None:
+def conclude(folder: Path, ops: Ops) -> None:
     """Call this once the run is let go of: the sample's copy of the weights takes its place in memory."""
     from model.generation import sample_text
 
@@ -66,4 +66,5 @@ def conclude(folder: Path, ops: Ops, chats: bool) -> None:
     say("A sample:\n")
     with suppress(OSError):
         print(text.strip(), flush=True)
-    say(f"\nThe model and its curves are in {folder}. Next, try:\n  {command('chat' if chats else 'sample', folder)}")
+    next_command = command("chat" if model.tokenizer.chat_template else "sample", folder)
+    say(f"\nThe model and its curves are in {folder}. Next, try:\n  {next_command}")

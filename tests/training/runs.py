@@ -10,31 +10,7 @@ from safetensors.numpy import load_file
 
 from tests.cli import COMMAND, environment
 
-WORDS = [
-    "the",
-    "a",
-    "of",
-    "and",
-    "to",
-    "she",
-    "he",
-    "was",
-    "had",
-    "her",
-    "his",
-    "not",
-    "be",
-    "it",
-    "that",
-    "as",
-    "for",
-    "with",
-    "but",
-    "you",
-    "very",
-    "all",
-    "so",
-]
+WORDS = ["the", "a", "of", "and", "to", "she", "was", "had", "her", "not", "that", "for", "with", "but", "you", "very"]
 SHAPE = ["--model.dim", 32, "--model.layers", 2, "--model.heads", 2, "--model.seq_len", 16]
 MACHINE = ["--device", "cpu", "--precision", "fp32", "--threads", 1]
 
