@@ -22,6 +22,7 @@ from tests.ops.harness import (  # noqa: F401
     every_back_end,
     every_back_ends_ops,
     every_thread_count,
+    guarded_buffers,
 )
 
 ROWS, SHARED = 37, 1.5

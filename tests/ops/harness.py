@@ -20,6 +20,7 @@ DEVICES = os.environ.get("PLAIT_TEST_DEVICES", "cpu,metal").split(",")
 LARGE = os.environ.get("PLAIT_TEST_LARGE", str(int(any(has_gpu(d) for d in DEVICES if d != "cpu")))) == "1"
 TOLERANCE = {"fp32": 1e-5, "bf16": 2e-2}
 FP32 = TOLERANCE["fp32"]  # for what stays fp32 in either precision
+GUARD = 1024  # bytes
 SEED = 0x0123456789ABCDEF  # both words of the key matter
 
 if not has_gpu("metal"):
@@ -130,7 +131,28 @@ class Rig:
 
 @pytest.fixture(name="rig", params=[f"{device}-{precision}" for device in DEVICES for precision in TOLERANCE])
 def every_back_end(request):
-    return Rig(*request.param.split("-"))
+    device, precision = request.param.split("-")
+    if device == "cpu":
+        request.getfixturevalue("guarded_buffers")
+    return Rig(device, precision)
+
+
+@pytest.fixture
+def guarded_buffers(monkeypatch):
+    """numba checks no bounds on pointers. So the CPU's buffers lie between NaNs, which must be there afterwards."""
+    from ops.cpu import tensors
+
+    aligned, guards = tensors.aligned, []
+
+    def guarded(size):
+        memory = aligned(size + 2 * GUARD)
+        memory[:GUARD] = memory[-GUARD:] = 0xFF
+        guards.extend([memory[:GUARD], memory[-GUARD:]])
+        return memory[GUARD:-GUARD]
+
+    monkeypatch.setattr(tensors, "aligned", guarded)
+    yield
+    assert all((guard == 0xFF).all() for guard in guards), "a kernel wrote outside its buffers"
 
 
 @pytest.fixture(name="ops")
