@@ -21,6 +21,9 @@ def run_command(main: Callable[[list[str]], None], argv: list[str]) -> None:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except MemoryError:
+        print("error: out of memory. Reduce the batch, seq_len or the model.", file=sys.stderr)
+        sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has had enough; Python must not flush to it again

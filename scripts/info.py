@@ -23,4 +23,4 @@ def main(argv: list[str]) -> None:
 def table(title: str, rows: dict[str, str]) -> None:
     print(f"\n{title}")
     for name, text in rows.items():
-        print(f"  {name:14} {text}")
+        print(f"  {name:14}", *text.splitlines())

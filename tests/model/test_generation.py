@@ -9,7 +9,7 @@ from model import generation
 from model.generation import Decoder, Generator
 from tests import reference
 from tests.model.test_transformer import ROWS, TOLERANCE, configure, random_model
-from tests.ops.harness import Rig, assert_close, every_back_end  # noqa: F401
+from tests.ops.harness import Rig, assert_close, every_back_end, guarded_buffers  # noqa: F401
 
 
 def assert_reads(found, values, weights, texts):
