@@ -78,9 +78,13 @@ class Pass:
                     name = f"layers.{layer}.{sublayer.__name__}"
                     connect = self.hyper_connection if routed else self.residual
                     stage = partial(connect, partial(sublayer, name, site), name, site)
-                    stages.append(partial(recomputed, stage) if self.recompute else stage)
+                    stages.append(partial(self.recomputed, stage) if self.recompute else stage)
             stages += [self.leave_streams] if routed else []
         return [*stages, self.final_norm]
+
+    def recomputed(self, stage: Stage, state: Any) -> tuple[Any, Backward]:
+        """`stage`, holding nothing but its input until the backward pass."""
+        return stage(state)[0], lambda gradient: stage(self.ops.after(state, gradient))[1](gradient)
 
     def dropout(self, site: int) -> Dropout | None:
         if self.counter is None or not self.config.dropout:
@@ -155,8 +159,3 @@ class Pass:
         ops, gain, eps, dropout = self.ops, self.weights["norm"], self.config.norm_eps, terms.dropout
         x, normed = ops.add_norm(terms, gain, eps)
         return normed, lambda dnormed: ops.add_norm_backward(dnormed, None, x, gain, eps, dropout)
-
-
-def recomputed(stage: Stage, state: Any) -> tuple[Any, Backward]:
-    """`stage`, holding nothing but its input until the backward pass."""
-    return stage(state)[0], lambda gradient: stage(state)[1](gradient)

@@ -145,7 +145,7 @@ class Ops(ABC):
 
     @abstractmethod
     def activation(self, array: np.ndarray, exact: bool) -> Tensor:
-        """A [channels, T] array as an activation."""
+        """A [channels, T] array as an activation of a pass without a cache. (With one, `embed` decides the form.)"""
 
     @abstractmethod
     def numpy(self, tensor: Tensor) -> np.ndarray:
@@ -159,6 +159,10 @@ class Ops(ABC):
         inputs. `function` may only call ops, and may be traced more than once. The tensors returned hold until
         the next call of any captured function. A call need not wait for the device.
         """
+
+    def after(self, state: Any, gradient: Any) -> Any:
+        """`state`, for ops that are to run anew once `gradient` exists. Only a lazy back end needs telling."""
+        return state
 
     def profile(self, run: Callable[[], object]) -> list[Timing]:
         """Where the time goes in the captured functions that `run` calls; empty if the back end cannot tell."""

@@ -7,6 +7,7 @@ from typing import get_args
 
 import numpy as np
 
+from ops.cores import usable_cores
 from ops.cpu import processor
 from ops.cpu.kernels.attention import Attention
 from ops.cpu.kernels.head import Head
@@ -65,4 +66,4 @@ class CpuOps(Attention, Streams, Head, Optimizer):
 
 def create(precision: str, threads: int | None) -> Ops:
     bf16 = processor.BF16 if precision == "auto" else precision == "bf16"
-    return CpuOps("bf16" if bf16 else "fp32", threads or processor.usable_cores())
+    return CpuOps("bf16" if bf16 else "fp32", threads or usable_cores())

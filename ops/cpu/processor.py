@@ -4,13 +4,13 @@
 """
 
 import ctypes
-import math
 import os
 import sys
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import psutil
+
+from ops.cores import control_group
 
 TRIPLE = llvm.get_process_triple()
 X86 = TRIPLE.startswith("x86")
@@ -42,25 +42,6 @@ LINE = 64  # bytes
 def instructions() -> str:
     vectors = "NEON" if ARM else {16: "AVX-512", 8: "AVX2" if has("avx2") else "AVX"}.get(LANES, "128-bit vectors")
     return vectors + (", AMX" if AMX else ", bf16" if BF16 else "")
-
-
-def control_group(*names: str) -> list[int]:
-    """The numbers in whichever of a container's limit files exist; `max` and -1 mean no limit."""
-    files = [Path("/sys/fs/cgroup", name) for name in names]
-    return [int(word) for file in files if file.exists() for word in file.read_text().split() if word.isdigit()]
-
-
-def usable_cores() -> int:
-    """Physical cores within the affinity mask and the container's quota."""
-    cores = psutil.cpu_count(logical=False) or 1
-    if hasattr(os, "sched_getaffinity"):
-        allowed = os.sched_getaffinity(0)
-        siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in allowed]
-        cores = len({file.read_text() if file.exists() else file for file in siblings})
-    match control_group("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        case [quota, period]:
-            cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def free_memory() -> int:

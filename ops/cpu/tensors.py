@@ -68,6 +68,10 @@ class Tensor(NamedTuple):
         """New panels over the same tokens."""
         return panels(kind or self.kind, channels or self.width, self.shape[1], self.lanes)
 
+    def stand_in(self, kind: str) -> Self:
+        """An empty tensor for an argument that a kernel will not touch. It saves compiling a variant without."""
+        return self._replace(kind=kind, count=0)
+
     def array(self) -> np.ndarray:
         """A view of everything stored, flat."""
         return self.buffer.keep()[self.offset : self.offset + self.size].view(DTYPES[self.kind])

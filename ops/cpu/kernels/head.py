@@ -95,7 +95,7 @@ class Head(Projections):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Fills `log_probs` and, in training, `powers`. Returns the facts, the log-sums' parts, and the best rows."""
         facts, log_sums = x.like("f32", ceil_div(w.count, BLOCK) * FACTS), x.like("f32", 2)
-        best, unused = flat_array("i32", x.shape[1]), facts._replace(kind=self.kind, count=0)
+        best, unused = flat_array("i32", x.shape[1]), facts.stand_in(self.kind)
         args = w, x, targets, powers or unused, facts, block(x)._replace(width=BLOCK + 1), float(shared), bool(powers)
         self.launch(project_exponentiate, *self.grid(x, w.count), *args, flops=flops(w, x))
         self.launch(log_softmax, x.count, facts, log_probs, log_sums, best.per_token(x.lanes), bool(powers))

@@ -81,13 +81,23 @@ def norm_factors(dnormed: Pointer, x: Pointer, gain: Pointer, eps: float) -> tup
     return r, r * r * along / len(dnormed)
 
 
-def add_normalise(task: int, x: In, y: In, total: Out, normed: Out, gain: In, eps: float, has: tuple[int, int]) -> None:
+@helper
+def term_sum(x: Pointer, y: Pointer, x_scale: float, y_scale: float, c: int) -> Vec:
+    """A term whose scale is 0 is not read."""
+    if x_scale and y_scale:
+        return x_scale * x[c] + y_scale * y[c]
+    return x_scale * x[c] if x_scale else y_scale * y[c]
+
+
+def add_normalise(
+    task: int, x: In, y: In, x_scale: float, y_scale: float, total: Out, normed: Out, gain: In, eps: float
+) -> None:
     x, y, total = at(x, task), at(y, task), at(total, task)
     squares = splat(total, 0.0)
     for c in range(len(total)):
         prefetch(x, c + AHEAD)
         prefetch(total, c + AHEAD)
-        value = x[c] + y[c] if has[0] and has[1] else x[c] if has[0] else y[c]
+        value = term_sum(x, y, x_scale, y_scale, c)
         total[c] = value
         squares += value * value
     normalise(at(normed, task), total, squares, gain, eps)
@@ -117,6 +127,10 @@ def sum_rows(task: int, partial: In, total: Out, rows: int, count: int, accumula
     store_run(total, i, value, count - i)
 
 
+def kept_scale(dropout: Dropout | None) -> float:
+    return 1 / (1 - dropout.p) if dropout else 1.0
+
+
 class Residual(Layouts):
     def gather(self, table: Tensor, ids: Tensor, y: Tensor) -> Tensor:
         self.launch(gather, y.count, table, ids, y, scratch_matrix(y.kind, y.lanes, y.width))
@@ -134,23 +148,29 @@ class Residual(Layouts):
         ids = self.as_ids(tokens, dtable.count)
         self.launch(scatter, ceil_div(dy.width, PANEL), dy, ids, dtable, self.square(), dy.shape[1])
 
-    def dropped(self, x: Tensor, dropout: Dropout | None) -> Tensor:
-        """The same masking serves both directions."""
+    def masked(self, x: Tensor, dropout: Dropout | None, scale: float) -> Tensor:
         if dropout is None:
             return x
         y, threshold = x.like(), philox.dropout_threshold(dropout.p)
-        self.launch(drop, x.count, x, y, dropout.counter, philox.DROPOUT + dropout.site, threshold, 1 / (1 - dropout.p))
+        self.launch(drop, x.count, x, y, dropout.counter, philox.DROPOUT + dropout.site, threshold, scale)
         return y
 
-    def terms(self, terms: Sum) -> tuple[Tensor, Tensor, tuple[int, int]]:
-        """x, y and which of them there are. The other stands in for a missing one, and is not read."""
-        x, y = terms.x, terms.y and self.dropped(terms.y, terms.dropout)
-        return x or y._replace(kind="f32", count=0), y or x._replace(kind=self.kind, count=0), (bool(x), bool(y))
+    def dropout(self, y: Tensor, dropout: Dropout | None) -> tuple[Tensor, float]:
+        """The kept values, and their scale: whoever adds them up applies it, so that they are not rounded again."""
+        return self.masked(y, dropout, 1.0), kept_scale(dropout)
+
+    def dropout_backward(self, dy: Tensor, dropout: Dropout | None) -> Tensor:
+        return self.masked(dy, dropout, kept_scale(dropout))
+
+    def terms(self, terms: Sum) -> tuple[Tensor, Tensor, float, float]:
+        """x, y and their scales. A missing term's is 0."""
+        x, (y, scale) = terms.x, self.dropout(terms.y, terms.dropout) if terms.y else (None, 0.0)
+        return x or y.stand_in("f32"), y or x.stand_in(self.kind), float(bool(x)), scale
 
     def add_norm(self, terms: Sum, gain: Weight, eps: float) -> tuple[Tensor, Tensor]:
-        x, y, has = self.terms(terms)
+        x, y, *scales = self.terms(terms)
         total, normed = x.like(), y.like()
-        self.launch(add_normalise, total.count, x, y, total, normed, gain.slot(), float(eps), has)
+        self.launch(add_normalise, total.count, x, y, *scales, total, normed, gain.slot(), float(eps))
         return total, normed
 
     def add_norm_backward(
@@ -159,7 +179,7 @@ class Residual(Layouts):
         total, dgain = dx or x.like(), matrix("f32", x.count, x.width)
         self.launch(normalise_backward, x.count, dnormed, total, x, gain.slot(), dgain, float(eps), bool(dx))
         self.add_rows(gain, dgain)
-        return Gradient(total, self.dropped(dnormed, dropout))
+        return Gradient(total, self.dropout_backward(dnormed, dropout))
 
     def add_rows(self, weight: Weight, partial: Tensor) -> None:
         """Add the panels' shares of a small gradient, in order."""

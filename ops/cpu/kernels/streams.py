@@ -1,7 +1,7 @@
 """mHC. A panel's n streams lie one after another, D channels each, and one task is one panel."""
 
 from ops.cpu.functions import exp, log, maximum, rsqrt, sigmoid
-from ops.cpu.kernels.residual import AHEAD, Residual, norm_factors, normalise
+from ops.cpu.kernels.residual import AHEAD, Residual, norm_factors, normalise, term_sum
 from ops.cpu.language import In, Out, Own, Pointer, Vec, helper
 from ops.cpu.matrices import product
 from ops.cpu.tensors import Scratch, Tensor, Weight, matrix
@@ -9,10 +9,10 @@ from ops.cpu.vector import at, lane_sum, lanes, prefetch, splat
 from ops.interface import ROUTER_EPS, Dropout, Gradient, Router, Routing, Sum
 
 
-def copy_to_streams(task: int, x: In, y: In, streams: Out, has: tuple[int, int], scale: float) -> None:
+def copy_to_streams(task: int, x: In, y: In, x_scale: float, y_scale: float, streams: Out) -> None:
     x, y, streams = at(x, task), at(y, task), at(streams, task)
     for c in range(len(x)):
-        value = scale * (x[c] + y[c] if has[0] and has[1] else x[c] if has[0] else y[c])
+        value = term_sum(x, y, x_scale, y_scale, c)
         for channel in range(c, len(streams), len(x)):
             streams[channel] = value
 
@@ -177,21 +177,23 @@ def inner(x: Pointer, y: Pointer, channels: int) -> Vec:
     return total
 
 
-def merge(task: int, streams: In, y: In, coefficients: In, merged: Out, n: int) -> None:
+def merge(task: int, streams: In, y: In, scale: float, coefficients: In, merged: Out, n: int) -> None:
     streams, y, coefficients, merged = at(streams, task), at(y, task), at(coefficients, task), at(merged, task)
     for c in range(len(y)):
         for s in range(n):
             prefetch(streams, s * len(y) + c + AHEAD)
             prefetch(merged, s * len(y) + c + AHEAD)
             kept = blend(streams, len(y), coefficients + (2 + s) * n, 1, c)
-            merged[s * len(y) + c] = kept + coefficients[n + s] * y[c]
+            merged[s * len(y) + c] = kept + coefficients[n + s] * (scale * y[c])
 
 
-def merge_backward(task: int, dmerged: In, streams: In, y: In, coefficients: In, dy: Out, d: Out, n: int) -> None:
+def merge_backward(
+    task: int, dmerged: In, streams: In, y: In, scale: float, coefficients: In, dy: Out, d: Out, n: int
+) -> None:
     dmerged, streams, y, dy, d = at(dmerged, task), at(streams, task), at(y, task), at(dy, task), at(d, task)
     dim, post = len(y), at(coefficients, task) + n
     for i in range(n):
-        d[n + i] = inner(y, dmerged + i * dim, dim)
+        d[n + i] = scale * inner(y, dmerged + i * dim, dim)
         for j in range(n):
             d[(2 + i) * n + j] = inner(dmerged + i * dim, streams + j * dim, dim)
     for c in range(0, dim, 2):
@@ -206,9 +208,9 @@ def router_scratch(streams: Tensor, router: Router) -> list[Scratch]:
 
 class Streams(Residual):
     def copied(self, terms: Sum, count: int, scale: float) -> Tensor:
-        x, y, has = self.terms(terms)
+        x, y, x_scale, y_scale = self.terms(terms)
         streams = x.like(channels=count * x.width)
-        self.launch(copy_to_streams, streams.count, x, y, streams, has, scale)
+        self.launch(copy_to_streams, streams.count, x, y, scale * x_scale, scale * y_scale, streams)
         return streams
 
     def summed(self, streams: Tensor, count: int, scale: float) -> Gradient:
@@ -221,7 +223,7 @@ class Streams(Residual):
 
     def spread_backward(self, dstreams: Tensor, streams: int, dropout: Dropout | None) -> Gradient:
         dx, dy = self.summed(dstreams, streams, 1.0)
-        return Gradient(dx, self.dropped(dy, dropout))
+        return Gradient(dx, self.dropout_backward(dy, dropout))
 
     def mean(self, streams: Tensor, count: int) -> Tensor:
         return self.summed(streams, count, 1 / count).x
@@ -263,14 +265,14 @@ class Streams(Residual):
         return dmerged
 
     def merge(self, streams: Tensor, y: Tensor, routing: Routing, dropout: Dropout | None) -> Tensor:
-        merged, y = streams.like(), self.dropped(y, dropout)
-        self.launch(merge, streams.count, streams, y, routing.coefficients, merged, streams.width // y.width)
+        merged, kept = streams.like(), self.dropout(y, dropout)
+        self.launch(merge, streams.count, streams, *kept, routing.coefficients, merged, streams.width // y.width)
         return merged
 
     def merge_backward(
         self, dmerged: Tensor, streams: Tensor, y: Tensor, routing: Routing, dropout: Dropout | None
     ) -> tuple[Tensor, Tensor]:
-        y, dy, d = self.dropped(y, dropout), y.like(), routing.coefficients.like()
-        args = dmerged, streams, y, routing.coefficients, dy, d, streams.width // y.width
+        dy, d = y.like(), routing.coefficients.like()
+        args = dmerged, streams, *self.dropout(y, dropout), routing.coefficients, dy, d, streams.width // y.width
         self.launch(merge_backward, streams.count, *args)
-        return self.dropped(dy, dropout), d
+        return self.dropout_backward(dy, dropout), d

@@ -1,0 +1,85 @@
+"""Time the training step on random tokens, and show where the time goes. The data itself is not read."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from configs import loader
+from configs.schema import Config
+
+SECONDS = 2.0  # of timing, and as long again of profiling
+CHARACTERS = {"char": 96, "byte": 257}  # stand-ins for the vocabularies that `vocab_size` does not set
+
+
+def seconds_per_step(run: Callable[[int], None]) -> tuple[float, int]:
+    """The median over rounds of several steps, since a GPU is waited for only at a round's end."""
+    times: list[float] = []
+    steps, end = 1, time.perf_counter() + SECONDS
+    while time.perf_counter() < end or len(times) < 3:
+        began = time.perf_counter()
+        run(steps)
+        times.append((time.perf_counter() - began) / steps)
+        steps = max(1, round(SECONDS / 20 / times[-1]))
+    return statistics.median(times), max(1, round(SECONDS / statistics.median(times)))
+
+
+def measure(config: Config) -> dict[str, Any]:
+    import numpy as np
+
+    from data.batches import Batch
+    from data.vocabulary import Vocabulary
+    from model import parameters
+    from training.budget import flops_per_token
+    from training.devices import choose_device
+    from training.step import Step
+
+    rows = CHARACTERS.get(config.data.tokenizer, config.data.vocab_size)
+    ops = choose_device(config.device, config.precision, config.threads)
+    weights = parameters.Parameters(ops, config.model, rows, trainable=True)
+    weights.initialise(config.seed)
+    step = Step(weights, config, Vocabulary.full(rows))
+    shape = config.train.batch_size * config.train.accumulate, config.model.seq_len
+    draws = np.random.default_rng(config.seed)
+
+    def run(steps: int) -> None:
+        for number in range(1, steps + 1):
+            tokens, targets = draws.integers(rows, size=(2, *shape), dtype=np.int32)
+            step(Batch(tokens, targets, np.ones(shape, np.float32), None), number, 1e-4, measure=number == steps)
+
+    run(2)
+    seconds, steps = seconds_per_step(run)
+    found = {
+        "device": f"{ops.device} ({ops.describe()})",
+        "precision": ops.precision,
+        "parameters": parameters.count(config.model, rows),
+        "ms": 1e3 * seconds,
+        "tokens_per_s": shape[0] * shape[1] / seconds,
+        "gflops": flops_per_token(config.model, rows) * shape[0] * shape[1] / seconds / 1e9,
+        "peak_mib": ops.peak_memory() / 2**20,
+    }
+    timings = ops.profile(lambda: run(steps))
+    ranked = [{"op": t.name, "ms": 1e3 * t.seconds / steps, "share": t.share, "limit": t.limit} for t in timings]
+    return found | {"ops": ranked}
+
+
+def report(found: dict[str, Any]) -> str:
+    lines = [
+        "{device}, {precision}, {parameters:,} parameters".format_map(found),
+        "{ms:.2f} ms a step, {tokens_per_s:,.0f} tokens/s, {gflops:,.0f} GFLOP/s, {peak_mib:,.0f} MiB".format_map(
+            found
+        ),
+    ]
+    if found["ops"]:
+        lines.append(f"\n{'op':24}{'ms':>9}  share of the measured peak")
+        lines += ["{op:24}{ms:9.3f}  {share:4.0%} {limit}".format_map(op) for op in found["ops"]]
+    return "\n".join(lines)
+
+
+def main(argv: list[str]) -> None:
+    parser = loader.config_parser("bench", __doc__)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments = parser.parse_args(argv)
+    found = measure(Config.of(loader.given(arguments)))
+    print(json.dumps(found) if arguments.json else report(found))
