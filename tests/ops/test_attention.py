@@ -5,7 +5,7 @@ import pytest
 
 from ops.interface import Heads, Layout
 from tests import reference
-from tests.ops.harness import assert_close, sizes
+from tests.ops.harness import sizes
 
 every_shape = sizes(
     "batch, length, query, kv, size",
@@ -25,12 +25,18 @@ def random_qkv(rig, heads, tokens):
     return rig.normal((heads.query + 2 * heads.kv) * heads.size, tokens)
 
 
+def embedded(rig, array, layout, places):
+    """An operand made the way that decoding makes one, since with a cache its storage may depend on the layout."""
+    tokens = np.arange(array.shape[1], dtype=np.int32).reshape(layout.batch, layout.length)
+    return rig.ops.embed(rig.weight(array.T, trainable=False), rig.ops.input(tokens), places)
+
+
 def check_rope(rig, layout, past=0):
-    ops, heads = rig.ops, layout.heads
+    heads, places = layout.heads, rig.ops.places(layout)
     w = rig.matrix((heads.query + 2 * heads.kv) * heads.size, heads.query * heads.size)
-    x = rig.operand(rig.normal(heads.query * heads.size, layout.batch * layout.length))
-    expected = reference.rope(rig.host(w) @ rig.host(x), positions(layout.batch, layout.length, past), heads)
-    rig.close(ops.linear_rope(w, x, ops.places(layout)), expected)
+    x = rig.rounded(rig.normal(heads.query * heads.size, layout.batch * layout.length))
+    expected = reference.rope(rig.host(w) @ x, positions(layout.batch, layout.length, past), heads)
+    rig.close(rig.ops.linear_rope(w, embedded(rig, x, layout, places), places), expected)
 
 
 @every_shape
@@ -73,10 +79,11 @@ def test_cache(rig, ops, batch, query, kv, size, chunks):
     heads, length = Heads(query, kv, size, 1e4), sum(chunks)
     cache = ops.cache(batch, length, heads)
     for _ in range(2):
-        qkv = rig.host(rig.operand(random_qkv(rig, heads, batch * length)))
-        expected = reference.attention(qkv, np.zeros((batch, length), int), heads)
+        qkv = rig.rounded(random_qkv(rig, heads, batch * length))
+        expected = reference.attention(qkv.astype(np.float64), np.zeros((batch, length), int), heads)
         for past, count in zip(np.cumsum([0, *chunks[:-1]]), chunks, strict=True):
             columns = (np.arange(batch)[:, None] * length + np.arange(past, past + count)).ravel()
-            places = ops.places(Layout(batch, count, heads, past=ops.input(np.int32([past])), capacity=length))
-            y, _ = ops.attention(rig.operand(qkv[:, columns]), places, cache)
-            assert_close(ops.numpy(y), expected[:, columns], rig.tolerance, f"{count} after {past}")
+            layout = Layout(batch, count, heads, past=ops.input(np.int32([past])), capacity=length)
+            places = ops.places(layout)
+            y, _ = ops.attention(embedded(rig, qkv[:, columns], layout, places), places, cache)
+            rig.close(y, expected[:, columns], f"{count} after {past}")
