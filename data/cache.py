@@ -16,6 +16,7 @@ import tokenizers
 
 from configs.errors import UserError
 
+INDEX = "index.json"
 KEPT_FOR = 30 * 24 * 3600  # seconds after its last use
 LARGE = 1 << 28  # bytes; the digest of a larger file is itself cached, until the file is touched
 
@@ -45,36 +46,47 @@ def file_digest(path: Path) -> str:
 def cached(key: object, build: Callable[[Path], Any]) -> tuple[Any, Path]:
     """What `build` returns (as JSON), and the folder that it filled. Of processes that ask at once, one builds."""
     folder = root() / digest(_code_version(), key)
-    result = folder / "result.json"
     try:
-        if not result.exists():
-            _build_once(folder, result, build)
-        with suppress(OSError):
-            os.utime(folder)
-        return json.loads(result.read_bytes()), folder
+        entry = _finished(folder) or _build_once(folder, build)
     except OSError as error:
         raise UserError(
             f"Cannot use the data cache {root()}: {error.strerror}. Make room there, or move it with XDG_CACHE_HOME."
         ) from None
+    with suppress(OSError):
+        os.utime(folder)
+    return entry["result"], folder
 
 
-def _build_once(folder: Path, result: Path, build: Callable[[Path], Any]) -> None:
-    """The result is written last, so a folder without one is unfinished."""
+def _finished(folder: Path) -> dict[str, Any] | None:
+    """The index is written last and lists the files' sizes, so whatever a crash left behind is noticed."""
+    with suppress(OSError, ValueError):
+        entry = json.loads((folder / INDEX).read_bytes())
+        if entry["sizes"] == _sizes(folder):
+            return entry
+    return None
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != INDEX}
+
+
+def _build_once(folder: Path, build: Callable[[Path], Any]) -> dict[str, Any]:
     from filelock import FileLock
 
     root().mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if result.exists():
-            return
+        if entry := _finished(folder):
+            return entry
         _evict()
+        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
         try:
-            draft = result.with_suffix(".draft")
-            draft.write_text(json.dumps(build(folder)), "ascii")
-            draft.replace(result)
+            index = json.dumps({"result": build(folder), "sizes": _sizes(folder)})
+            (folder / INDEX).write_text(index, "ascii")
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
+    return json.loads(index)
 
 
 def _evict() -> None:
@@ -82,7 +94,6 @@ def _evict() -> None:
     for entry in os.scandir(root()):
         with suppress(OSError):
             if entry.stat().st_mtime < oldest and entry.is_dir():
-                Path(entry, "result.json").unlink(missing_ok=True)
                 shutil.rmtree(entry)
                 Path(entry).with_suffix(".lock").unlink()
 

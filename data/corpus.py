@@ -1,7 +1,9 @@
 """From the `data` section of a config to tokens that are ready for batching."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from data.splits import Records, Split
 from data.tokenizer import Tokenizer
 from data.vocabulary import Vocabulary
 
+LEARNED = ("bpe", "sentencepiece", "char")  # the tokenizers that depend on the data
 STREAM_CONTEXT = 512  # for fine-tuning on plain text
 AFFORDABLE_CONTEXT = 1024  # beyond it, the longest hundredth of the records does not set the context
 CONTEXT_MULTIPLE = 32
@@ -90,9 +93,13 @@ def _source(config: DataConfig) -> tuple[TextSource | TokenSource, list[str]]:
 
 def _new_tokenizer(source: TextSource | TokenSource) -> Tokenizer:
     name = source.config.tokenizer
-    if name in ("bpe", "sentencepiece", "char"):
+    if name in LEARNED:
         return source.new_tokenizer()
-    return trained.plain_bytes() if name == "byte" else load_tokenizer(name)
+    if name == "byte":
+        return trained.plain_bytes()
+    if not os.path.exists(name) and (meant := get_close_matches(name.lower(), [*LEARNED, "byte"], 1, cutoff=0.8)):
+        raise UserError(f"data.tokenizer: there is no {name!r}. Did you mean {meant[0]}?")
+    return load_tokenizer(name)
 
 
 def _start(data: Tokenized, trained_before: bool) -> int:

@@ -14,6 +14,7 @@ from data import files
 Record: TypeAlias = dict[str, Any]
 
 DEEPEST = 100  # levels of nesting in one JSON record
+LONGEST_WORD = 16  # of JSON, such as -Infinity; an error that near the end of a block may be the block's cut
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` have byte-order marks inside
 
 
@@ -72,12 +73,12 @@ class _JsonReader:
                 value, end = self.decode(self.text, self.at)
                 break
             except json.JSONDecodeError as error:
-                unfinished = self.text.find("\n", error.pos) < 0  # no JSON token spans lines
+                unfinished = error.msg.startswith("Unterminated") or len(self.text) - error.pos < LONGEST_WORD
                 if unfinished and len(self.text) - self.at > files.LONGEST:
                     raise files.too_long(self.path, self.line) from None
                 if not (unfinished and self.read_more()):
-                    line = self.line + self.text.count("\n", self.at, error.pos)
-                    raise self.broken(f"is not valid JSON ({error.msg.removesuffix(' at')} at line {line})") from None
+                    near = self.text[max(self.at, error.pos - 40) : error.pos + 10]
+                    raise self.broken(f"is not valid JSON ({error.msg.removesuffix(' at')}, in {near!r})") from None
             except ValueError:
                 raise self.broken("holds a number with too many digits") from None
             except RecursionError:

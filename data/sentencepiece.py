@@ -9,11 +9,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from configs.errors import UserError
-from data.tokenizer import TURN_END, TURN_START, Tokenizer
+from data.tokenizer import TURN_END, TURN_START, Tokenizer, code_points
 from data.trained import check_size, learn
 
 SPACE = "▁"
@@ -21,7 +22,7 @@ RESERVED = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 START, END = 1, 2
 # Letters, digits and signs are never joined, so no learned piece can grow into a reserved spelling.
 TRAINING_WORDS = rf"{SPACE}?[\p{{L}}\p{{M}}]+|\p{{N}}|{SPACE}?[^{SPACE}\s\p{{L}}\p{{M}}\p{{N}}]+|{SPACE}+(?={SPACE})|\s"
-WORDS = f"{SPACE}*[^{SPACE}]+"
+WORDS = f"{SPACE}+[^{SPACE}]*"
 SPANS_WORDS = re.compile(f"[^{SPACE}]{SPACE}")
 
 
@@ -30,10 +31,12 @@ def train(texts: Iterable[str], size: int) -> Tokenizer:
     markers = [TURN_START, TURN_END]
     check_size(size, len(RESERVED) + len(markers) + 2, "sentencepiece")
     room = size - len(RESERVED) - len(markers)
+    sample = list(texts)
+    alphabet = _commonest("".join(sample), room * 3 // 4)
     learner = tokenizers.Tokenizer(models.BPE())
-    learner.normalizer = normalizers.Sequence([_spaces(), normalizers.Replace("\0", "")])  # C strings end at a NUL
+    learner.normalizer = _spaces()
     learner.pre_tokenizer = pre_tokenizers.Split(Regex(TRAINING_WORDS), "isolated")
-    pieces, _ = learn(learner, texts, room, initial_alphabet=[SPACE], limit_alphabet=room * 3 // 4)
+    pieces, _ = learn(learner, sample, room, initial_alphabet=alphabet, limit_alphabet=len(alphabet))
     return _build(RESERVED + pieces, [piece for piece in pieces if len(piece) > 1], markers)
 
 
@@ -67,6 +70,13 @@ def scores(tokenizer: Tokenizer) -> list[float] | None:
     for rank, merge in reversed(list(enumerate(model["merges"]))):
         found[model["vocab"][merge.replace(" ", "") if isinstance(merge, str) else "".join(merge)]] = -1.0 - rank
     return found
+
+
+def _commonest(text: str, count: int) -> list[str]:
+    """SPACE and the commonest other characters. The library would break ties differently in each process."""
+    counts = np.bincount(code_points(text), minlength=ord(SPACE) + 1)
+    counts[[0, ord(" "), ord(SPACE)]] = 0  # a NUL would end a string in llama2.c
+    return [SPACE, *(chr(code) for code in np.argsort(-counts, kind="stable")[: count - 1] if counts[code])]
 
 
 def _spaces() -> normalizers.Normalizer:

@@ -16,7 +16,7 @@ from data.splits import Split
 from data.tokenizer import Tokenizer, UnknownText
 
 SAMPLE = 10_000_000  # characters that merges are learned from
-MANY = 20  # with fewer documents of plain text, the end is held out
+MANY, LARGEST_SHARE = 20, 0.25  # with fewer documents of plain text, or a larger one, the end is held out
 CHARACTERS_PER_TOKEN = 4  # for the size of token files
 HELD_OUT_NAME = re.compile(r"(^|[_.-])val([_.-]|$)")  # nanoGPT's val.bin, llm.c's fineweb_val_000000.bin
 
@@ -32,6 +32,7 @@ class Tokenized(NamedTuple):
 class Survey(NamedTuple):
     documents: int
     characters: int
+    longest: int  # the characters in one document
     examples: bool  # some have a prompt or a weight
     chats: bool
     unused: list[str]  # field names
@@ -71,15 +72,18 @@ class TextSource(Source):
 
     def survey(self, paths: list[Path], _: Path) -> Survey:
         unused: set[str] = set()
-        count, characters, examples, chats = 0, 0, False, False
+        count = characters = longest = length = 0
+        examples = chats = False
         for piece in _with_progress(documents.read(paths, self.config, unused), "Reading"):
             count += not piece.continued
-            characters += piece.size
+            size = piece.size
+            length = length * piece.continued + size
+            characters, longest = characters + size, max(longest, length)
             if piece.origin:
                 examples, chats = examples or piece.is_example, chats or bool(piece.messages)
         if not characters:
             raise UserError(f"There is no text in {files.listing(paths)}: it is empty but for blanks or a header.")
-        return Survey(count, characters, examples, chats, sorted(unused))
+        return Survey(count, characters, longest, examples, chats, sorted(unused))
 
     def size(self) -> int:
         return self.surveys[0].characters
@@ -93,9 +97,10 @@ class TextSource(Source):
         survey = self.surveys[0]
         pieces = _with_progress(documents.read(self.paths, self.config), activity, survey.characters)
         units = self.config.documents != "file" or any(files.format_of(path) != "text" for path in self.paths)
+        many = survey.documents >= MANY and survey.longest <= LARGEST_SHARE * survey.characters
         if not self.fraction:
             yield from ((piece, False) for piece in pieces)
-        elif survey.examples or survey.documents >= (2 if units else MANY):
+        elif survey.examples or many or (units and survey.documents > 1):
             yield from holdout.at_random(pieces, survey.documents, self.fraction)
         else:
             yield from holdout.at_the_end(pieces, survey.characters, self.fraction)

@@ -12,7 +12,7 @@ from configs.errors import UserError
 from data.tokenizer import END_OF_TEXT, TURN_END, TURN_START, Tokenizer, byte_characters, code_points
 
 SPECIALS = [END_OF_TEXT, TURN_START, TURN_END]  # always there, so that any model can be tuned to chat later
-LONGEST_TOKEN = 64  # characters
+LONGEST_WORD = 64  # characters; longer ones are cut for learning, whose time grows with the square of a word's length
 
 
 def characters(texts: Iterable[str]) -> Tokenizer:
@@ -45,14 +45,14 @@ def numbers(size: int) -> Tokenizer:
 
 
 def learn(
-    backend: tokenizers.Tokenizer, texts: Iterable[str], size: int, **options: Any
+    learner: tokenizers.Tokenizer, texts: Iterable[str], size: int, **options: Any
 ) -> tuple[list[str], list[tuple[str, str]]]:
     """The pieces (the alphabet first, then in the order learned) and the merges."""
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, min_frequency=2, max_token_length=LONGEST_TOKEN, show_progress=False, **options
+    learner.pre_tokenizer = pre_tokenizers.Sequence([learner.pre_tokenizer, pre_tokenizers.FixedLength(LONGEST_WORD)])
+    learner.train_from_iterator(
+        texts, trainers.BpeTrainer(vocab_size=size, min_frequency=2, show_progress=False, **options)
     )
-    backend.train_from_iterator(texts, trainer)
-    model = json.loads(backend.to_str())["model"]
+    model = json.loads(learner.to_str())["model"]
     return sorted(model["vocab"], key=model["vocab"].get), [(left, right) for left, right in model["merges"]]
 
 

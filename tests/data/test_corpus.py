@@ -29,6 +29,13 @@ def test_the_documents_of_a_sorted_file_are_held_out_whole_and_throughout(tmp_pa
     assert prepared.tokenizer.encode_prompt("") == [prepared.tokenizer.end_of_text]
 
 
+@pytest.mark.parametrize(("long", "held"), [(10, 2 * 10 + 1), (810, 100)])
+def test_a_file_that_is_most_of_a_folder_is_never_held_out_whole(tmp_path, long, held):
+    for number in range(20):
+        save(tmp_path / f"{number:02}.txt", "a" * (long if number == 19 else 10))
+    assert len(prepare(tmp_path, val_fraction=0.1).held_out) == held
+
+
 def test_records_are_held_out_whole(tmp_path):
     path = save(tmp_path / "a.jsonl", [{"prompt": f"{i}=", "completion": str(i)} for i in range(4)])
     prepared = prepare(path, val_fraction=0.1)
@@ -110,6 +117,13 @@ def test_the_cache_goes_by_content(tmp_path, tokenizings):
     assert changed.fingerprint != first.fingerprint
 
 
+def test_a_large_file_is_hashed_again_once_touched(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "LARGE", 1)
+    path = save(tmp_path / "a.txt", "large")
+    os.utime(path, (0, 0))
+    assert cache.file_digest(path) == cache.file_digest(path) != cache.file_digest(save(path, "LARGE"))
+
+
 def test_callers_at_once_share_the_work(tmp_path, tokenizings):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(prepare, [save(tmp_path / "a.txt", prose()[::-1])] * 4))
@@ -119,8 +133,10 @@ def test_callers_at_once_share_the_work(tmp_path, tokenizings):
 
 def test_an_unfinished_entry_is_rebuilt_and_an_old_one_removed(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "root", lambda: tmp_path)
-    _, folder = cache.cached("key", lambda _: 1)
-    (folder / "result.json").unlink()
+    _, folder = cache.cached("key", lambda folder: (folder / "ids").write_text("whole"))
+    (folder / "ids").write_text("cut")
+    assert cache.cached("key", lambda _: 1)[0] == 1
+    (folder / cache.INDEX).write_text("")
     assert cache.cached("key", lambda _: 2)[0] == cache.cached("key", lambda _: 3)[0] == 2
     os.utime(folder, (0, time.time() - cache.KEPT_FOR - 60))
     cache.cached("other", lambda _: 4)

@@ -66,7 +66,8 @@ def test_sizes_and_fixed_ids():
 
 def test_training_is_repeatable():
     assert trained.byte_pairs([prose()], 500) == trained.byte_pairs([prose()], 500)
-    assert sentencepiece.train([prose()], 500) == sentencepiece.train([prose()], 500)
+    texts = [prose(), "".join(map(chr, range(0x4E00, 0x5000)))]  # more characters than there is room for
+    assert sentencepiece.train(texts, 500) == sentencepiece.train(texts, 500)
 
 
 def test_an_unknown_character_is_named():
@@ -139,7 +140,9 @@ def test_a_bare_file_keeps_its_conventions(tmp_path, kind):
     assert (loaded.kind == "char") == (kind == "char")
 
 
-def test_a_wrong_tokenizer_file_is_named(tmp_path):
+def test_a_wrong_tokenizer_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"no 'chars'\. Did you mean char"):
+        prepare(save(tmp_path / "a.txt", "text"), tokenizer="chars")
     with pytest.raises(UserError, match=r"no file or folder .*gone\.json"):
         load_tokenizer(tmp_path / "gone.json")
     with pytest.raises(UserError, match=r"has no tokenizer\.json"):
