@@ -14,7 +14,10 @@ import psutil
 from benchmarks.training import PLAIT, run
 
 AUSTEN = Path(__file__).parent.parent / "data" / "corpora" / "austen.txt.xz"
-UNTRAINED = "--data bundled:austen --data.tokenizer bpe --data.compact false --model.seq_len 2048 --train.steps 0"
+UNTRAINED = (  # the novels give a vocabulary of only about 18,600, so more layers make up the 15M parameters
+    "stories15m --data bundled:austen --data.tokenizer bpe --data.compact false --model.layers 10 "
+    "--model.seq_len 2048 --train.steps 0 --train.batch_size 1"
+)
 SAMPLING = "--temperature 0.8 --top-k 40 --seed 0 --stop false --device cpu"  # as in benchmarks.inference_peers
 
 
@@ -33,7 +36,7 @@ def export(model: str, precision: str, folder: Path) -> tuple[Path, Path]:
     """A Hugging Face folder, which plait reads too, and a GGUF file."""
     if model == "15m":
         model = str(folder / "run")
-        run([*PLAIT, "train", "stories15m", *UNTRAINED.split(), "--train.batch_size", "1", "--out", model])
+        run([*PLAIT, "train", *UNTRAINED.split(), "--out", model])
     paths = folder / "hf", folder / "model.gguf"
     for path in paths:
         run([*PLAIT, "export", model, str(path), "--dtype", precision.replace("fp", "f")])
@@ -86,7 +89,7 @@ def row(task: str, rates: dict[str, float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a MODEL, or `15m` for the stories15m shape with its initial weights")
+    parser.add_argument("model", help="a MODEL, or `15m` for an untrained one of 15M parameters")
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--peers", nargs="*", default=["llama.cpp", "transformers"], help="for sampling")
