@@ -4,6 +4,7 @@ import ctypes
 import platform
 from importlib import import_module
 
+from configs.errors import UserError
 from ops.interface import Ops
 
 GPUS = ("cuda", "metal")
@@ -13,6 +14,10 @@ def open_device(device: str, precision: str = "auto", threads: int | None = None
     """The back end `cpu`, `metal` or `cuda`. Raises UserError, saying why, if it is absent."""
     ops: Ops = import_module(f"ops.{device}.backend").create(precision, threads)
     return ops
+
+
+def unavailable(device: str, reason: str) -> UserError:
+    return UserError(f"Device {device} is not available: {reason}.\nUse --device cpu to run without it.")
 
 
 def has_gpu(device: str) -> bool:

@@ -3,20 +3,20 @@
 import sys
 
 from configs.errors import UserError
-from ops.devices import GPUS, has_gpu, open_device
+from ops.devices import GPUS, has_gpu, open_device, unavailable
 from ops.interface import Ops
 
 
 def choose_device(device: str = "auto", precision: str = "auto", threads: int | None = None) -> Ops:
     """`auto` falls back on the CPU, saying why if there is a GPU. A named device that cannot be used is an error."""
     if device in GPUS:
-        return open_device(device, precision, threads)
+        return open_gpu(device, precision, threads)
     if device == "auto":
         for gpu in filter(has_gpu, GPUS):
             try:
                 return open_gpu(gpu, precision, threads)
             except UserError as error:
-                print(f"Not using the GPU. {error}", file=sys.stderr)
+                print(f"Not using the GPU. {headline(error)}", file=sys.stderr)
     return open_device("cpu", precision, threads)
 
 
@@ -26,7 +26,7 @@ def open_gpu(device: str, precision: str = "auto", threads: int | None = None) -
     from training.device_check import check  # it imports all of training, which sampling on the CPU does without
 
     if fault := check(ops):
-        raise UserError(f"device: {device} failed its check: {fault}. Use --device cpu.")
+        raise unavailable(device, f"it failed its check, since {fault}")
     return ops
 
 
@@ -38,5 +38,9 @@ def gpu_report() -> dict[str, str]:
             ops = open_gpu(gpu)
             lines[gpu] = f"{ops.describe()}; passed its check against the CPU; precision auto is {ops.precision}"
         except UserError as error:
-            lines[gpu] = f"not available: {str(error).removeprefix('device: ')}"
+            lines[gpu] = headline(error).removeprefix(f"Device {gpu} is ")
     return lines
+
+
+def headline(error: UserError) -> str:
+    return str(error).partition("\n")[0]

@@ -88,7 +88,7 @@ def test_a_checkpoint_samples_and_evaluates_alike_on_both_back_ends(plait, tmp_p
     keys = TINY | {
         "data.tokenizer": "char",
         "model.mhc.streams": 2,
-        "train.steps": 30,
+        "train.steps": 100,
         "optim.lr": 0.02,
         "optim.warmup": 0,
     }
@@ -98,6 +98,6 @@ def test_a_checkpoint_samples_and_evaluates_alike_on_both_back_ends(plait, tmp_p
     for name in ("cpu", "metal"):
         hardware = ("--device", name, "--precision", "fp32")
         losses.append(json.loads(plait("eval", "run", "--json", *hardware).stdout)["loss"])
-        texts.append(plait("sample", "run", "--prompt", "It", "--tokens", 30, "--seed", 1, *hardware).stdout)
+        texts.append(plait("sample", "run", "--prompt", "It", "--tokens", 30, "--temperature", 0, *hardware).stdout)
     assert losses[0] == pytest.approx(losses[1], rel=1e-4) and losses[0] < 2.5
     assert texts[0] == texts[1] and len(texts[0]) > 30
