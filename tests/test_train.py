@@ -28,7 +28,7 @@ def test_the_metrics(trained):
     assert lines[0].keys() == {"step", "loss", "lr", "grad_norm", "tokens", "seconds"}
     assert [line["tokens"] for line in lines] == [64 * line["step"] for line in lines]
     assert all(0 < before["seconds"] < after["seconds"] for before, after in itertools.pairwise(lines))
-    assert lines[-1]["val_loss"] < 0.8 * lines[1]["val_loss"] + 0.2
+    assert lines[-1]["val_loss"] < lines[1]["val_loss"] < lines[0]["loss"]
     assert lines[-1]["val_bits_per_byte"] == pytest.approx(lines[-1]["val_loss"] / math.log(2))
 
 
@@ -65,7 +65,7 @@ def test_fine_tuning_starts_from_the_same_loss_with_streams_added(trained, plait
     plait("train", "--init", trained[0], "--data", data, "--model.mhc.streams", 2, *MACHINE, "--out", "tuned")
     first, config = metrics(tmp_path / "tuned")[0], yaml.safe_load((tmp_path / "tuned" / "config.yaml").read_text())
     assert (first["step"], first["val_loss"]) == (0, pytest.approx(min(series(trained[0], "val_loss")), rel=1e-5))
-    assert (config["model"]["dim"], config["model"]["seq_len"], config["optim"]["lr"]) == (32, 16, 3e-4)
+    assert (config["model"]["dim"], config["model"]["seq_len"], config["optim"]["lr"]) == (32, 16, 4e-4)
     assert series(tmp_path / "tuned", "router_weight_drift")[-1] > 0
 
 

@@ -11,7 +11,7 @@ class Clock:
     """A thread looks at the time on every beat. Of a long gap, only the part in which the process computed counts."""
 
     def __init__(self, seconds: float = 0.0) -> None:
-        self.seconds = seconds
+        self.seconds = seconds  # as of the last beat
         self.wall, self.processor = time.perf_counter(), time.process_time()
         self.lock = threading.Lock()
         threading.Thread(target=self._beat, daemon=True).start()

@@ -14,7 +14,8 @@ DEFAULT_STEPS_RANGE = (100, 1000)
 MOST_WARMUP_SHARE = 0.1  # of the steps, unless optim.warmup is set
 
 FINE_TUNING: Values = {"train.epochs": 1, "optim.schedule": "linear", "optim.warmup": 10, "optim.weight_decay": 0.0}
-FINE_TUNING_LR = 3e-4  # at most; it is also at most 0.06 / dim
+FINE_TUNING_LR = 4e-4  # much lower, and a base model does not learn to end its turn in one short epoch
+FINE_TUNING_WIDTH = 640  # beyond which that rate falls in proportion
 FINE_TUNING_CONTEXT = 1024  # at most
 FINE_TUNING_BATCH_TOKENS = 1024
 
@@ -42,7 +43,8 @@ def fine_tuning(source: Checkpoint, given: Values) -> Values:
     fixed += ["model.mhc.streams", "model.mhc.layers"] * (model.mhc.streams > 1)
     if changes := differences(inherited, given, fixed):
         raise UserError(f"init supplies the architecture and the tokenizer, and {changes}. Leave that unset.")
-    return FINE_TUNING | {"optim.lr": float(f"{min(FINE_TUNING_LR, 0.06 / model.dim):.2g}")} | inherited
+    lr = FINE_TUNING_LR * min(1, FINE_TUNING_WIDTH / model.dim)
+    return FINE_TUNING | {"optim.lr": float(f"{lr:.2g}")} | inherited
 
 
 def resumed(saved: Config, given: Values) -> Config:

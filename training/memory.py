@@ -19,7 +19,7 @@ def estimate(config: Config, rows: int, sequences: int) -> tuple[int, int]:
     inner = operand * (4 * model.dim + 2 * model.kv_heads * model.head_size + 3 * model.hidden)
     token = inputs * (depth(model) + 1) + inner * ((1 if config.train.recompute else depth(model)) + 1)
     tokens = sequences * model.seq_len
-    # The matrix products keep their own copies of the weights, in both orientations.
+    # A back end may keep copies of the weights for its matrix products, in both orientations.
     return values * (STATE_BYTES + 2 * operand), tokens * token + 4 * rows * min(tokens, HEAD_TOKENS)
 
 

@@ -103,7 +103,7 @@ class Run:
     def save_is_due(self) -> bool:
         if every := self.config.train.save_every:
             return self.progress.step % every == 0
-        return self.ranks.leads and self.clock.now() - self.saved_at > SAVE_SECONDS
+        return self.ranks.leads and self.clock.seconds - self.saved_at > SAVE_SECONDS
 
     def paces(self, step: int) -> bool:
         """Whether a timed run looks at the clock after this step."""
