@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-os.environ["NUMBA_OPT"] = "0"  # `optimised` does it once, after the helpers are linked in
+os.environ["NUMBA_OPT"] = "0"  # `optimise` does it once, after the helpers are linked in
 
 import llvmlite.binding as llvm
 import numba
@@ -131,8 +131,7 @@ def translate(name: str) -> llvm.ModuleRef:
     return module
 
 
-def optimised(name: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = translate(name)
+def optimise(module: llvm.ModuleRef, name: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     for defined in [*module.functions, *module.global_variables]:
         if not defined.is_declaration and defined.name != name:
             defined.linkage = "internal"

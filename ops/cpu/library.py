@@ -44,10 +44,10 @@ def engine() -> llvm.ExecutionEngine:
 
 def build(name: str) -> bytes:
     """A line naming the routines that the kernel calls, then its object code."""
-    from ops.cpu.compiler import optimised
+    from ops.cpu.compiler import optimise, translate
 
     machine = target_machine()
-    module = optimised(name, machine)
+    module = optimise(translate(name), name, machine)
     called = [f.name for f in module.functions if f.is_declaration and f.name.startswith("ops.cpu.")]
     return " ".join(called).encode() + b"\n" + machine.emit_object(module)
 

@@ -76,7 +76,7 @@ class Replay:
         for result in self.results:
             result.buffer.keep()
         self.program = Program(launches, ops.pool)
-        self.views = [tensor and tensor.contents() for tensor in inputs]
+        self.views = [tensor.contents() if tensor else None for tensor in inputs]
         self.ids = [(t.contents(), ops.id_limits[t.buffer]) for t in inputs if t and t.buffer in ops.id_limits]
 
     def __call__(self, arrays: tuple[np.ndarray | None, ...]) -> tuple[Tensor, ...]:

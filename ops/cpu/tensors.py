@@ -1,8 +1,8 @@
 """Memory as the kernels see it: panels of tokens, and plain matrices."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -41,7 +41,8 @@ class Buffer:
         return self.memory
 
 
-class Tensor(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Tensor:
     """`count` panels of `width` channels by `lanes` tokens or, with no lanes, `count` rows `width` apart."""
 
     buffer: Buffer
@@ -58,11 +59,11 @@ class Tensor(NamedTuple):
 
     def part(self, first: int, count: int) -> Self:
         """Some of the panels or rows."""
-        return self._replace(count=count, offset=self.offset + first * self._replace(count=1).size)
+        return replace(self, count=count, offset=self.offset + first * replace(self, count=1).size)
 
     def per_token(self, lanes: int) -> Self:
         """A flat array as panels of one channel."""
-        return self._replace(lanes=lanes, count=ceil_div(math.prod(self.shape), lanes), width=1)
+        return replace(self, lanes=lanes, count=ceil_div(math.prod(self.shape), lanes), width=1)
 
     def like(self, kind: str | None = None, channels: int | None = None) -> "Tensor":
         """New panels over the same tokens."""
@@ -70,7 +71,7 @@ class Tensor(NamedTuple):
 
     def stand_in(self, kind: str) -> Self:
         """An empty tensor for an argument that a kernel will not touch. It saves compiling a variant without."""
-        return self._replace(kind=kind, count=0)
+        return replace(self, kind=kind, count=0)
 
     def array(self) -> np.ndarray:
         """A view of everything stored, flat."""
@@ -81,7 +82,8 @@ class Tensor(NamedTuple):
         return self.array()[: math.prod(self.shape)].reshape(self.shape)
 
 
-class Scratch(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Scratch:
     """Like a Tensor, but each thread has its own, and only for the length of a task."""
 
     kind: str

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -102,12 +103,17 @@ def clock() -> int:
     return int(words[2])
 
 
+def give_way() -> Any:
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.SwitchToThread
+    return ctypes.CDLL(None).sched_yield
+
+
 class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.settings = np.zeros(5, np.int64)
-        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        self.settings[YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
+        self.settings[YIELD] = ctypes.cast(give_way(), ctypes.c_void_p).value or 0
         self.serve = native(serve, ["i64_0"] * 6 + ["int"])
         self.job: Callable[[int], None] | None = None
         self.alarms = [threading.Lock() for _ in range(1, threads)]

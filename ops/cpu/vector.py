@@ -218,7 +218,7 @@ def flat(b: Builder, p: Address) -> Address:
 @primitive
 def words(b: Builder, p: Address) -> Address:
     """Like `flat`, in 32-bit words."""
-    return Address(p.base, b.lshr(flat(b, p).width, I64(p.kind == "bf16" and 1 or 0)), "f32", 0)
+    return Address(p.base, b.lshr(flat(b, p).width, I64(int(p.kind == "bf16"))), "f32", 0)
 
 
 @overloads(operator.getitem)

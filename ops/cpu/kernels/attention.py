@@ -5,6 +5,7 @@ sequences need not line up with panels, and segments and the cache need nothing 
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from ops.cpu.language import In, Out, Own, Pointer, Vec, helper
 from ops.cpu.matrices import product, transpose
 from ops.cpu.processor import PANEL
 from ops.cpu.tensors import Scratch, Tensor, ceil_div, flat_array, from_array, matrix, panels, round_up, scratch_matrix
-from ops.cpu.vector import at, flat, lanes, load_run, select, splat, store_run
+from ops.cpu.vector import at, flat, lanes, select, splat, store_run
 from ops.interface import Heads, Layout
 
 KEYS = 64
@@ -192,7 +193,7 @@ def attend_backward(
 def rotation_table(positions: int, heads: Heads) -> Tensor:
     angles = np.outer(np.arange(positions), heads.rope_theta ** (-np.arange(0, heads.size, 2) / heads.size))
     table = from_array(np.stack([np.cos(angles), np.sin(angles)], axis=-1))
-    return table._replace(count=positions, width=heads.size)
+    return replace(table, count=positions, width=heads.size)
 
 
 def room(capacity: int) -> int:
@@ -241,7 +242,7 @@ class Attention(Residual):
         flipped, scores = Scratch(kind, PANEL, ceil_div(size, PANEL), PANEL), Scratch("f32", PANEL, 1, KEYS)
         rows = Scratch(kind, 0, KEYS, PANEL)
         scratch = [keys, scratch_matrix(kind, size, reach), keys, sums, sums, flipped, flipped]
-        scratch += [scores._replace(width=size), scores, scores, scores._replace(kind=kind), rows, rows, self.square()]
+        scratch += [replace(scores, width=size), scores, scores, replace(scores, kind=kind), rows, rows, self.square()]
         dqkv = qkv.like()
         args = dy, qkv, y, saved, places.seen, places.angles, dqkv, *scratch, heads[:3], tokens, span
         self.launch(attend_backward, heads.kv * ceil_div(tokens, span), *args, flops=4 * causal_flops(places.layout))

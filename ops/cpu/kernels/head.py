@@ -1,5 +1,7 @@
 """The output head with its softmax. Logits exist a block at a time, and their gradient for a few panels at a time."""
 
+from dataclasses import replace
+
 from ops.cpu.functions import INFINITY, exp, exp_for, log, maximum
 from ops.cpu.kernels.projections import Grid, Projections, block, flops, prefetch_channels, share
 from ops.cpu.language import ITEM_BYTES, In, Out, Own
@@ -96,7 +98,7 @@ class Head(Projections):
         """Fills `log_probs` and, in training, `powers`. Returns the facts, the log-sums' parts, and the best rows."""
         facts, log_sums = x.like("f32", ceil_div(w.count, BLOCK) * FACTS), x.like("f32", 2)
         best, unused = flat_array("i32", x.shape[1]), facts.stand_in(self.kind)
-        args = w, x, targets, powers or unused, facts, block(x)._replace(width=BLOCK + 1), float(shared), bool(powers)
+        args = w, x, targets, powers or unused, facts, replace(block(x), width=BLOCK + 1), float(shared), bool(powers)
         self.launch(project_exponentiate, *self.grid(x, w.count), *args, flops=flops(w, x))
         self.launch(log_softmax, x.count, facts, log_probs, log_sums, best.per_token(x.lanes), bool(powers))
         return facts, log_sums, best
@@ -116,7 +118,7 @@ class Head(Projections):
         step = ceil_div(x.count, ceil_div(x.count * PANEL, round_up(tokens, SLICE_TOKENS)))
         for first in range(0, x.count, step):
             count = min(step, x.count - first)
-            part = x.part(first, count)._replace(shape=(x.width, count * PANEL))
+            part = replace(x.part(first, count), shape=(x.width, count * PANEL))
             logs, ids, scales = (tensor.part(first, count) for tensor in by_token)
             dlogits, flipped = part.like(channels=round_up(w.count, 2)), self.flipped(part)
             facts, log_sums, _ = self.softmax(w, part, ids, logs, shared, dlogits)

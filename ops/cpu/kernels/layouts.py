@@ -69,7 +69,7 @@ def transpose_tokens(task: int, x: In, flipped: Out, square: Own) -> None:
 
 
 class Layouts(Recorder):
-    """Weights in training are converted just before each use. Keeping copies would move as many bytes, and hold them."""
+    """Weights in training are converted before each use. Keeping copies would move as many bytes, and cost memory."""
 
     def square(self) -> Scratch:
         return Scratch(self.kind, 0, PANEL, PANEL)

@@ -5,7 +5,7 @@ from ops.cpu.functions import rsqrt
 from ops.cpu.kernels.layouts import Layouts, copy_row, from_columns, to_columns
 from ops.cpu.language import In, Out, Own, Pointer, Vec, helper
 from ops.cpu.processor import PANEL
-from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, matrix, panels, scratch_matrix
+from ops.cpu.tensors import Tensor, Weight, ceil_div, matrix, panels, scratch_matrix
 from ops.cpu.vector import at, high_product, lane_numbers, lane_sum, lanes, load_run, prefetch, select, splat, store_run
 from ops.interface import Dropout, Gradient, Places, Sum
 from ops.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
@@ -164,8 +164,11 @@ class Residual(Layouts):
 
     def terms(self, terms: Sum) -> tuple[Tensor, Tensor, float, float]:
         """x, y and their scales. A missing term's is 0."""
-        x, (y, scale) = terms.x, self.dropout(terms.y, terms.dropout) if terms.y else (None, 0.0)
-        return x or y.stand_in("f32"), y or x.stand_in(self.kind), float(bool(x)), scale
+        if terms.y is None:
+            assert terms.x is not None
+            return terms.x, terms.x.stand_in(self.kind), 1.0, 0.0
+        y, scale = self.dropout(terms.y, terms.dropout)
+        return terms.x or y.stand_in("f32"), y, float(terms.x is not None), scale
 
     def add_norm(self, terms: Sum, gain: Weight, eps: float) -> tuple[Tensor, Tensor]:
         x, y, *scales = self.terms(terms)
