@@ -23,11 +23,7 @@ def mean_and_compiled(tmp_path):
     shutil.copytree(ROOT / "ops", tmp_path / "ops", ignore=shutil.ignore_patterns("__pycache__"))
 
     def run(dim=4, cache="cache"):
-        env = os.environ | {
-            "NUMBA_CACHE_DIR": str(tmp_path / cache),
-            "PYTHONPATH": str(ROOT),
-            "PYTHONDONTWRITEBYTECODE": "1",
-        }
+        env = environment({"NUMBA_CACHE_DIR": str(tmp_path / cache), "PYTHONDONTWRITEBYTECODE": "1"})
         return subprocess.check_output([sys.executable, "-c", MEAN, str(dim)], cwd=tmp_path, env=env, text=True).split()
 
     return run
