@@ -21,6 +21,11 @@ def positions(batch, length, past=0):
     return np.tile(np.arange(past, past + length), batch)
 
 
+def tolerance(rig, length):
+    """MLX's fused RoPE holds its angles in fp32, so at the large sizes their rounding outweighs all else."""
+    return max(rig.tolerance, length * 2.0**-24) if rig.ops.device == "metal" and length > 512 else rig.tolerance
+
+
 def random_qkv(rig, heads, tokens):
     return rig.normal((heads.query + 2 * heads.kv) * heads.size, tokens)
 
@@ -36,7 +41,11 @@ def check_rope(rig, layout, past=0):
     w = rig.matrix((heads.query + 2 * heads.kv) * heads.size, heads.query * heads.size)
     x = rig.rounded(rig.normal(heads.query * heads.size, layout.batch * layout.length))
     expected = reference.rope(rig.host(w) @ x, positions(layout.batch, layout.length, past), heads)
-    rig.close(rig.ops.linear_rope(w, embedded(rig, x, layout, places), places), expected)
+    rig.close(
+        rig.ops.linear_rope(w, embedded(rig, x, layout, places), places),
+        expected,
+        tolerance=tolerance(rig, layout.length),
+    )
 
 
 @every_shape
@@ -59,9 +68,11 @@ def test_attention(rig, ops, batch, length, query, kv, size, segments):
     y, saved = ops.attention(qkv, places, None)
     dproduct = ops.attention_backward(dy, qkv, y, saved, places)
     product = rig.exact(reference.rope(rig.host(qkv), -turns, heads))
-    rig.check(
-        lambda x: reference.attention(reference.rope(x, turns, heads), starts, heads), [product], y, dy, [dproduct]
-    )
+
+    def formula(product):
+        return reference.attention(reference.rope(product, turns, heads), starts, heads)
+
+    rig.check(formula, [product], y, dy, [dproduct], tolerance(rig, length))
 
 
 def test_attention_with_scores_that_would_overflow(rig, ops):
