@@ -1,7 +1,7 @@
 """Times `mpiexec plait train` and PyTorch's DDP on one-thread ranks, and prints a table of tokens/s.
 
-The shape's batch is divided among the ranks on both sides. The last columns are what plait spends on exchanging
-gradients and weights, and on its share of the optimizer, taken from a run with almost no tokens.
+The shape's batch is divided among the ranks on both sides. The last column is what plait spends on exchanging
+gradients and weights and on the optimizer, taken from a run with almost no tokens.
 """
 
 import argparse
@@ -20,6 +20,8 @@ from benchmarks.shapes import Shape, parse_shape
 from benchmarks.training import PLAIT, run
 
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
+MACHINES = 64
+BUCKET_BYTES = 1 << 19  # as in training/mpi.py, which starts MPI if it is imported
 
 
 def time_plait(shape: Shape, precision: str, ranks: int, steps: int) -> float:
@@ -72,6 +74,13 @@ def ddp_rank(shape: Shape, mode: str, steps: int, rendezvous: Path) -> None:
     distributed.destroy_process_group()
 
 
+def network_seconds(shape: Shape, gigabits: float) -> float:
+    """Each link carries the weights twice, and each time the first bucket has to cross all the others."""
+    attention = 2 * shape.dim * (1 + shape.kv_heads / shape.heads)
+    weights = shape.dim * (shape.vocab + shape.layers * (attention + 3 * shape.hidden))
+    return 2 * (4 * weights + (MACHINES - 1) * BUCKET_BYTES) * 8 / (gigabits * 1e9)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", nargs="?", default="s15m-b32", help=parse_shape.__doc__)
@@ -95,6 +104,11 @@ def main() -> None:
         pairs = zip(first, both, strict=True)
         cells = [f"{shape.batch * shape.seq / now:,.0f} | {then / now:.2f}×" for then, now in pairs]
         print(f"| {ranks} | {' | '.join(cells)} | {1e3 * both[0]:,.0f} | {1e3 * fixed:,.0f} |", flush=True)
+    print(f"\nAn estimate for {MACHINES} such machines, each with one rank and this batch:")
+    for gigabits in (10, 25, 100):
+        seconds = both[0] + network_seconds(shape, gigabits)
+        speed = MACHINES * shape.batch * shape.seq / seconds
+        print(f"{gigabits} Gb/s: {1e3 * seconds:,.0f} ms, {speed:,.0f} tokens/s, {both[0] / seconds:.0%} of linear")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 from contextlib import suppress
@@ -101,17 +102,17 @@ def read_metrics(folder: Path) -> list[Line]:
     """A last line that was cut short, by a kill or a full disk, is left out."""
     path = folder / METRICS
     try:
-        texts = path.read_bytes().split(b"\n")
+        texts = path.read_bytes().splitlines(keepends=True)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     lines = []
     for number, text in enumerate(texts, 1):
         try:
             line = json.loads(text)
-            if not all(isinstance(value, int | float) for value in [line["step"], line["seconds"], *line.values()]):
+            if not all(map(math.isfinite, [line["step"], line["seconds"], *line.values()])):
                 raise ValueError
             lines.append(line)
-        except (ValueError, TypeError, KeyError, RecursionError):
-            if text.strip() and number < len(texts):
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            if text.strip() and text.endswith((b"\n", b"\r")):
                 raise UserError(f"{path}, line {number} is not a line of metrics. Mend it or delete it.") from None
     return lines

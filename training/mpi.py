@@ -73,9 +73,10 @@ class World(Ranks):
         self.link = ops.connect(self.rank, self.count, self.broadcast)
         if self.link:
             return weights
-        self.runs = [weights[first:end] for first, end in itertools.pairwise(cuts(costs, self.count))]
-        self.arrivals = np.empty((self.count, BUCKET), np.float32)
-        return self.runs[self.rank]
+        owners = min(self.count, len(weights))
+        self.runs = [weights[first:end] for first, end in itertools.pairwise(cuts(costs, owners))]
+        self.arrivals = np.empty((owners, BUCKET), np.float32)
+        return self.runs[self.rank] if self.rank < owners else []
 
     def reduce_gradients(self) -> None:
         if self.link:
@@ -89,7 +90,7 @@ class World(Ranks):
         if not leader_only:
             self._ring(slot, summing=False)
             return
-        for owner in range(1, self.count):
+        for owner in range(1, len(self.runs)):
             if self.rank in (0, owner):
                 with self._buckets(self.runs[owner], slot) as buckets:
                     for bucket in buckets:
@@ -118,18 +119,17 @@ class World(Ranks):
 
     @contextmanager
     def _buckets(self, run: Sequence[Weight], slot: Slot) -> Iterator[list[np.ndarray]]:
-        with ExitStack() as stack:
-            flat = stack.enter_context(self.ops.shared(run, slot)) if run else np.empty(0)
+        with self.ops.shared(run, slot) as flat:
             yield [flat[first : first + BUCKET] for first in range(0, len(flat), BUCKET)]
 
 
 def cuts(costs: np.ndarray, count: int) -> list[int]:
-    """count + 1 indices that cut `costs` into runs, each as near as can be to an equal share of what is left."""
+    """count + 1 indices that cut `costs` into non-empty runs, each nearest to an equal share of what is left."""
     before, found = np.concatenate([[0], np.cumsum(costs)]), [0]
     for left in range(count, 0, -1):
         first = found[-1]
         wanted = before[first] + (before[-1] - before[first]) / left
-        found.append(min(max(first + 1, int(np.abs(before - wanted).argmin())), len(costs)))
+        found.append(int(np.clip(np.abs(before - wanted).argmin(), first + 1, len(costs) - left + 1)))
     return found
 
 

@@ -58,8 +58,9 @@ class Run:
         self.weights = Parameters(ops, config.model, corpus.vocabulary.rows, True, config.optim.router_lr)
         self.optimize = Step(self.weights, config, corpus.vocabulary, ranks)
         self.scorer, self.routers = Scorer(self.weights, corpus.vocabulary), RouterMetrics(self.weights)
-        closing_steps = evaluation_steps(config, sum(batch.tokens.size for batch, _ in self.held_out) * ranks.count)
-        self.pacer = Pacer(progress.step, closing_steps, parameters.count(config.model, corpus.vocabulary.rows))
+        (scored,) = ranks.total([sum(batch.tokens.size for batch, _ in self.held_out)])
+        size = parameters.count(config.model, corpus.vocabulary.rows)
+        self.pacer = Pacer(progress.step, evaluation_steps(config, scored), size)
         self.recorder: Recorder | None = None  # on the leader
 
     @property
@@ -114,6 +115,7 @@ class Run:
         if not self.pacer.history:  # the first step may have compiled kernels, so it does not count
             self.progress.allowance += now - self.began
         deadline = 60 * (self.progress.minutes or 0) + self.progress.allowance
+        # With the leader's clock, every rank comes to the same plan.
         total = self.pacer.total(step, self.steps, *self.ranks.broadcast((now, deadline)))
         if total != self.steps:
             self.config = replanned(self.config, step, total)
@@ -122,6 +124,7 @@ class Run:
 
     def close(self) -> None:
         if self.recorder:
+            self.recorder.bar.advance(self.progress.step)
             self.recorder.close()
 
     def _held_out_batches(self) -> list[tuple[Batch, np.ndarray]]:

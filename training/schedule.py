@@ -1,5 +1,6 @@
 """The learning rate, as a pure function of the config and the step."""
 
+import itertools
 import math
 
 from configs.schema import Config
@@ -18,10 +19,9 @@ SHAPES = {  # from the progress after the warm-up, 0 to 1, to the height between
 def learning_rate(config: Config, step: int) -> float:
     """`step` counts from 1. The rate reaches lr on the warm-up's last step, and min_lr on the run's."""
     optim, start = config.optim, last_restart(config, step)
-    if step - start <= optim.warmup:
-        return optim.lr * (step - start) / optim.warmup
-    height = SHAPES[optim.schedule](progress(config, start + optim.warmup, step))
-    return optim.lr if height == 1 else final_rate(config) + (optim.lr - final_rate(config)) * height
+    height = SHAPES[optim.schedule](progress(config, decay_start(config, start), step))
+    rate = optim.lr if height == 1 else final_rate(config) + (optim.lr - final_rate(config)) * height
+    return min(rate, optim.lr * (step - start) / optim.warmup) if step - start < optim.warmup else rate
 
 
 def final_rate(config: Config) -> float:
@@ -33,6 +33,14 @@ def final_rate(config: Config) -> float:
 
 def last_restart(config: Config, step: int) -> int:
     return max((restart for restart in config.train.restarts if restart < step), default=0)
+
+
+def decay_start(config: Config, start: int) -> int:
+    """The warm-up's last step, unless a re-plan before it left too few steps to wait for that."""
+    train, warmup = config.train, config.optim.warmup
+    plans = itertools.pairwise([*train.replans, (0, train.steps or 0)])
+    cramped = [step for (step, _), (_, total) in plans if step >= start and total < start + 2 * warmup]
+    return min([start + warmup, *cramped])
 
 
 def progress(config: Config, begun: int, step: int) -> float:

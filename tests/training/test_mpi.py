@@ -38,7 +38,7 @@ def assert_learned_the_same(run, expected):
 def alone(tmp_path_factory):
     """One process on masked records, with dropout, Muon, and batches of 7 that no rank count here divides.
 
-    Returns its arguments and its folder. The embedding is larger than a bucket.
+    Returns its arguments and its folder. A rank's share of the weights fills more than one bucket.
     """
     folder, draws = tmp_path_factory.mktemp("alone"), random.Random(0)
     records = [
@@ -60,6 +60,12 @@ def test_any_number_of_ranks_learns_what_one_does_and_resumes_on_any_other(alone
     assert said.count("Held-out loss") == 1 and f"{first} ranks" in said
     finish(launch(then, "train", "--resume", tmp_path, "--train.steps", STEPS))
     assert_learned_the_same(tmp_path, expected)
+
+
+def test_ranks_keep_one_pace_although_only_one_has_held_out_data_to_score(tmp_path):
+    keys = ["--minutes", 0.02, "--train.eval_tokens", 16, "--train.log_every", 10]
+    finish(launch(2, *tiny(prose(tmp_path)), *keys, "--out", tmp_path / "run"))
+    assert series(tmp_path / "run", "lr")[-1] == 0
 
 
 def test_a_killed_rank_ends_them_all_and_the_run_resumes(tmp_path):

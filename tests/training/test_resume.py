@@ -95,7 +95,7 @@ def test_two_processes_cannot_write_to_one_run(arguments, run, plait):
 
 
 def test_lengthening_warms_up_again_keeps_the_finished_model_and_can_be_repeated(whole, finished, plait, tmp_path):
-    assert "warms up again" in plait("train", "--resume", finished, "--train.steps", STEPS + 50).stderr
+    assert "warms up again" in plait("train", "--resume", finished, "--train.steps", STEPS + 100).stderr
     np.testing.assert_equal(load_file(finished / "finished-400.safetensors"), load_file(whole / "last.safetensors"))
     assert series(finished, "lr")[STEPS : STEPS + 40] == series(whole, "lr")[:40]
     plait("train", finished / "config.yaml", "--out", "again")

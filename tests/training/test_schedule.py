@@ -40,6 +40,10 @@ def test_a_replan_keeps_the_past_and_goes_on_to_the_end_without_a_jump(total):
     assert after[60:] == pytest.approx([0.5 * (total - step) / (total - 60) for step in range(61, total + 1)])
 
 
+def test_a_replan_that_ends_inside_the_warm_up_still_decays():
+    assert rates(replanned(plan("linear"), 3, 8)) == pytest.approx([0.1, 0.2, 0.3, 0.4, 0.5, 0.4, 0.2, 0.0])
+
+
 def test_lengthening_after_the_decay_warms_up_again():
     before = plan("cosine")
     after = rates(with_length(before, 110, 220))
