@@ -59,8 +59,12 @@ class Vocabulary:
         return table[self.row_of] if self.dropped else table
 
     def gather(self, table: np.ndarray) -> np.ndarray:
-        """[size, D] -> [rows, D], for a table whose dropped rows are all alike, as `write_back` leaves them."""
-        return table[self.first_ids] if self.dropped else table
+        """[size, D] -> [rows, D]. The shared row is the dropped rows' mean, in float64 to undo `write_back` exactly."""
+        if not self.dropped:
+            return table
+        compact = table[self.first_ids]
+        compact[-1] = table.mean(axis=0, dtype=np.float64, where=(self.row_of == len(self.kept))[:, None])
+        return compact
 
     def widen(self, ids: np.ndarray | list[int]) -> "Vocabulary":
         """The map that keeps `ids` as well."""

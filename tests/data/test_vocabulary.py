@@ -28,10 +28,14 @@ def test_a_compact_model_is_a_full_one(ids):
 def test_widening_changes_no_tokens_row_values(old, new):
     narrow = keeping(old)
     wide = narrow.widen(new)
-    full = narrow.write_back(np.arange(narrow.rows * 2).reshape(-1, 2))
+    full = narrow.write_back(np.random.default_rng(0).standard_normal((narrow.rows, 2), np.float32))
     assert wide.kept.tolist() == sorted({*old, *new})
     assert len(wide.gather(full)) == wide.rows
     assert (wide.write_back(wide.gather(full)) == full).all()
+
+
+def test_the_shared_row_is_the_mean_of_the_dropped_ones():
+    assert keeping([1, 2, 3, 6]).gather(np.arange(7.0)[:, None]).ravel().tolist() == [1, 2, 3, 6, 3]
 
 
 def test_with_nothing_dropped_there_is_no_shared_row():
