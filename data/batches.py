@@ -33,7 +33,6 @@ class Batches:
         self.vocabulary, self.seq_len = vocabulary, seq_len
         self.windows = StreamWindows(split, seq_len) if isinstance(split, Stream) else PackedWindows(split, seq_len)
         self.count = self.windows.count
-        self.packed = isinstance(split, Records)  # whether batches have `starts`
         self.notes = self.windows.notes  # for the user
 
     def training(self, seed: int, step: int, size: int) -> Batch:
