@@ -49,13 +49,13 @@ def launch(given: Values, resume: str | None) -> None:
         run = setup.resume(resume, given, ranks) if resume else setup.start(given, ranks)
         with StopRequest() as stop, closing(run):
             train(run, stop)
-        step, stopped = run.progress.step, run.progress.step < run.steps
-        recorder, ops = run.recorder, run.weights.ops
+        progress, recorder, ops = run.progress, run.recorder, run.weights.ops
+        stopped = progress.step < run.steps
         del run  # frees the training state
         if recorder and stopped:
-            summary.say_stopped(recorder.folder.path, step, ranks.count)
+            summary.say_stopped(recorder.folder.path, progress.step, ranks.count)
         elif recorder:
-            summary.conclude(recorder.folder.path, ops)
+            summary.conclude(recorder.folder.path, progress, ops)
     if stopped and stop.signal:
         sys.exit(128 + stop.signal)
 
@@ -64,9 +64,7 @@ def main(argv: list[str]) -> None:
     """The keys are read and checked before any heavy library is imported, so that a mistake is answered at once."""
     parser = loader.config_parser("train", __doc__)
     parser.add_argument("--resume", metavar="RUN", help="go on from this run folder's last checkpoint")
-    parser.add_argument(
-        "--preview", action="store_true", help="show examples, with the counted tokens marked, and stop"
-    )
+    parser.add_argument("--preview", action="store_true", help="show examples with the counted tokens marked, and stop")
     arguments = parser.parse_args(argv)
     given = loader.given(arguments)
     if arguments.preview and arguments.resume:

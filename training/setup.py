@@ -175,7 +175,7 @@ def lengthened(config: Config, given: Values, progress: Progress, windows: int) 
         total = math.ceil(max(progress.step, FEWEST_STEPS) * 60 * progress.minutes / progress.seconds)
         if 60 * progress.minutes <= progress.seconds:
             raise UserError(f"--minutes is the run's total, and it has had {progress.seconds / 60:.2f} already.")
-    if total < progress.step:
+    if total <= progress.step and total != config.train.steps:
         raise UserError(f"The length asked for is {total:,} steps in all, and this run has taken {progress.step:,}.")
     return with_length(config, progress.step, total)
 

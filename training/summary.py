@@ -15,7 +15,7 @@ from training.budget import clamp, step_tokens
 from training.folder import read_metrics
 from training.memory import estimate, in_units
 from training.report import command, outcome, say, say_table
-from training.run import Run
+from training.run import Progress, Run
 
 SAMPLE_WORK = 2e9  # parameters times tokens
 SAMPLE_TOKENS_RANGE = (24, 200)
@@ -53,13 +53,12 @@ def say_stopped(folder: Path, step: int, ranks: int) -> None:
     say(f"Stopped after step {step:,}, and saved. To go on:\n  {launcher}{command('train', '--resume', folder)}")
 
 
-def conclude(folder: Path, ops: Ops) -> None:
+def conclude(folder: Path, progress: Progress, ops: Ops) -> None:
     """Call this once the run is let go of: the sample's copy of the weights takes its place in memory."""
     from model.generation import sample_text
 
     gc.collect()
-    lines = read_metrics(folder)
-    say(f"Took {lines[-1]['step']:,} steps in {tqdm.format_interval(lines[-1]['seconds'])}. {outcome(lines)}")
+    say(f"Took {progress.step:,} steps in {tqdm.format_interval(progress.seconds)}. {outcome(read_metrics(folder))}")
     model = open_model(str(folder))
     tokens = int(clamp(SAMPLE_WORK / parameters.count(model.config.model, model.vocabulary.rows), *SAMPLE_TOKENS_RANGE))
     text = sample_text(load_weights(model, ops), model.tokenizer, model.vocabulary, "", tokens, model.config.seed)
