@@ -5,6 +5,7 @@ import math
 import pytest
 import yaml
 from PIL import Image
+from safetensors.numpy import load_file
 
 from tests.cli import run_plait
 from tests.training.runs import MACHINE, assert_same_run, metrics, prose, series, tiny, untimed
@@ -94,6 +95,15 @@ def test_a_timed_run_decays_to_its_end_and_its_config_repeats_it(plait, tmp_path
     assert series(tmp_path / "timed", "lr")[-1] == 0
     plait("train", "timed/config.yaml", "--out", "again")
     assert_same_run(tmp_path / "again", tmp_path / "timed")
+
+
+def test_a_compact_model_starts_with_the_rows_of_the_full_one(plait, tmp_path):
+    for compact in ("true", "false"):
+        keys = ["--data.tokenizer", "byte", "--data.compact", compact, "--train.steps", 0]
+        plait(*tiny(prose(tmp_path)), *keys, "--out", compact)
+    compact, full = (load_file(tmp_path / name / "last.safetensors") for name in ("true", "false"))
+    assert len(compact["kept_ids"]) < 30
+    assert (compact["embedding"][:-1] == full["embedding"][compact["kept_ids"]]).all()
 
 
 def test_overfitting_is_remarked_on():
