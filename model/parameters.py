@@ -11,6 +11,7 @@ from ops import philox
 from ops.interface import Ops, Slot, Spec, Weight
 
 HIDDEN_MULTIPLE = 8  # on a back end the feed-forward width is padded with zeros, which training leaves zero
+TABLE_STD = 0.02
 PROJECTIONS = (".qkv", ".out", ".up", ".down")
 
 
@@ -51,7 +52,8 @@ def initial_value(config: ModelConfig, name: str, shape: tuple[int, ...], seed: 
         return np.zeros(shape, np.float32)
     if name.endswith("router.bias"):
         return initial_router_bias(config.mhc.streams)
-    std = 0.02 / math.sqrt(2 * config.layers) if name.endswith((".out", ".down")) else 0.02
+    writers = 2 * config.layers if name.endswith((".out", ".down")) else 1  # that add into the residual
+    std = 1 / math.sqrt(shape[1] * writers) if name.endswith(PROJECTIONS) else TABLE_STD
     return philox.normal(seed, zlib.crc32(name.encode()), math.prod(shape), std=std).reshape(shape)
 
 
