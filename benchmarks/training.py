@@ -35,17 +35,21 @@ def time_peer(shape: Shape, mode: str, device: str, seconds: float) -> dict[str,
     return {"peak_mib": resident} | json.loads(output)
 
 
+def metrics(flags: list[str]) -> tuple[list[dict[str, float]], float]:
+    """The lines of metrics.jsonl of a run that is then deleted, and its peak resident MiB."""
+    with tempfile.TemporaryDirectory() as folder:
+        _, peak = run([*PLAIT, "train", *flags, "--out", folder])
+        return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()], peak
+
+
 def time_plait(shape: Shape, precision: str, device: str, steps: int) -> dict[str, float]:
     """The median speed between the lines of metrics.jsonl, on random tokens."""
-    every = max(1, steps // INTERVALS)
+    flags = [*shape.flags(), "--device", device, "--precision", precision, "--optim.name", "adamw"]
+    length = ["--train.steps", str(max(steps, 5)), "--train.log_every", str(max(1, steps // INTERVALS))]
     with tempfile.TemporaryDirectory() as folder:
-        tokens, out = Path(folder, "tokens.npy"), Path(folder, "run")
+        tokens = Path(folder, "tokens.npy")
         np.save(tokens, np.random.default_rng(0).integers(shape.vocab, size=2_000_000, dtype=np.uint16))
-        flags = [*shape.flags(), "--device", device, "--precision", precision, "--optim.name", "adamw"]
-        length = ["--train.steps", str(max(steps, 5)), "--train.log_every", str(every)]
-        data = ["--data", str(tokens), "--data.val_fraction", "0"]
-        _, peak = run([*PLAIT, "train", *flags, *length, *data, "--out", str(out)])
-        lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+        lines, peak = metrics([*flags, *length, "--data", str(tokens), "--data.val_fraction", "0"])
     if device != "cpu":
         peak = json.loads(run([*PLAIT, "bench", *flags, "--json"])[0])["peak_mib"]
     speeds = [(b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in itertools.pairwise(lines)]
