@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ops.cpu.functions import INFINITY, exp, exp_for, log, maximum
-from ops.cpu.kernels.projections import Grid, Projections, block, flops, prefetch_channels, share
+from ops.cpu.kernels.projections import Grid, Projections, block, flops, share
 from ops.cpu.language import ITEM_BYTES, In, Out, Own
 from ops.cpu.matrices import product
 from ops.cpu.processor import BLOCK, PANEL
@@ -29,7 +29,6 @@ def project_exponentiate(
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows, out, found = min(BLOCK, end - row), at(powers, p) + row, at(facts, p) + row // BLOCK * FACTS
-            prefetch_channels(out, rows * training)
             product(logits, at(w, row), at(x, p), rows, lanes(x), len(x), False)
             if not training:
                 top, best = logits[0], splat(x, row)
@@ -120,9 +119,9 @@ class Head(Projections):
             count = min(step, x.count - first)
             part = replace(x.part(first, count), shape=(x.width, count * PANEL))
             logs, ids, scales = (tensor.part(first, count) for tensor in by_token)
-            dlogits, flipped = part.like(channels=round_up(w.count, 2)), self.flipped(part)
+            dlogits = part.like(channels=round_up(w.count, 2))
             facts, log_sums, _ = self.softmax(w, part, ids, logs, shared, dlogits)
             self.launch(logit_gradient, *self.grid(part, w.count), dlogits, facts, log_sums, logs, ids, scales)
             self.multiply(transposed, dlogits, dx.part(first, count))
-            self.add_weight_gradient(head, dlogits, flipped)
+            self.add_product(head, dlogits, part)
         return log_probs, dx

@@ -4,7 +4,7 @@ from ops.cpu.language import In, Out, Own, Pointer, helper
 from ops.cpu.matrices import transpose
 from ops.cpu.processor import PANEL
 from ops.cpu.recorder import Recorder
-from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, matrix, panels, round_up
+from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, matrix, round_up
 from ops.cpu.vector import at, lanes, load_run, per_word, prefetch, store_run
 
 STRIP = 32  # rows of a weight in one task
@@ -63,11 +63,6 @@ def transpose_weight(task: int, weight: In, packed: Out, strip: Own, rows: int) 
         transpose(at(packed, i) + first, at(strip, i // PANEL), words, min(PANEL, columns - i))
 
 
-def transpose_tokens(task: int, x: In, flipped: Out, square: Own) -> None:
-    for c in range(0, len(x), PANEL):
-        flip(at(flipped, c // PANEL) + task * PANEL, at(x, task) + c, min(PANEL, len(x) - c), square)
-
-
 class Layouts(Recorder):
     """Weights in training are converted before each use. Keeping copies would move as many bytes, and cost memory."""
 
@@ -90,9 +85,3 @@ class Layouts(Recorder):
         strip = Scratch(self.kind, PANEL, ceil_div(value.width, PANEL), STRIP)
         self.launch(transpose_weight, ceil_div(value.count, STRIP), value, packed, strip, value.count)
         return packed
-
-    def flipped(self, x: Tensor) -> Tensor:
-        """xᵀ as panels. The lanes past its last channel hold anything."""
-        flipped = panels(self.kind, x.count * PANEL, x.width)
-        self.launch(transpose_tokens, x.count, x, flipped, self.square())
-        return flipped

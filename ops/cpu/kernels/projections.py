@@ -4,19 +4,18 @@ import math
 from typing import TypeAlias
 
 from ops.cpu.functions import clamp, exp_for
-from ops.cpu.kernels.layouts import Layouts, to_rows
+from ops.cpu.kernels.gradients import Gradients
 from ops.cpu.language import ITEM_BYTES, In, Out, Own, Pointer, Vec, helper
 from ops.cpu.matrices import product
-from ops.cpu.processor import AMX, BLOCK, PANEL
-from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, round_up, scratch_matrix
-from ops.cpu.vector import at, lanes, prefetch
+from ops.cpu.processor import BLOCK
+from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div
+from ops.cpu.vector import at, lanes
 from ops.interface import Activation, Places
 
 Grid: TypeAlias = tuple[int, int, int, int]  # panels, rows, and how many of each make one task
 
 TASKS_PER_THREAD = 6
 WEIGHT_BYTES = 384 << 10  # of the rows that one task goes over, panel after panel: they stay in the second cache
-SPAN = 512 if AMX else 256  # tokens summed at a time into a weight's gradient
 GELU_LINEAR, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715
 
 
@@ -27,13 +26,6 @@ def share(task: int, grid: Grid) -> tuple[int, int, int, int]:
     chunks = (rows + chunk - 1) // chunk
     panel, row = task // chunks * group, task % chunks * chunk
     return panel, min(panel + group, panels), row, min(row + chunk, rows)
-
-
-@helper
-def prefetch_channels(panel: Pointer, count: int) -> None:
-    if lanes(panel) > 1:
-        for c in range(0, count, 2):
-            prefetch(panel, c)
 
 
 @helper
@@ -54,7 +46,6 @@ def project(task: int, grid: Grid, w: In, x: In, y: Out, block: Own) -> None:
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows, out = min(BLOCK, end - row), at(y, p) + row
-            prefetch_channels(out, rows)
             product(block, at(w, row), at(x, p), rows, lanes(x), len(x), False)
             for r in range(0, rows, 2):
                 out[r] = block[r], block[r + 1]
@@ -66,7 +57,6 @@ def project_rotate(task: int, grid: Grid, w: In, x: In, y: Out, block: Own, angl
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows, out, c = min(BLOCK, end - row), at(y, p) + row, row % len(angles)
-            prefetch_channels(out, rows)
             product(block, at(w, row), at(x, p), rows, lanes(x), len(x), False)
             for r in range(0, rows, 2):
                 a, b = block[r], block[r + 1]
@@ -80,17 +70,15 @@ def project_rotate(task: int, grid: Grid, w: In, x: In, y: Out, block: Own, angl
 def project_activate(
     task: int, grid: Grid, w: In, x: In, y: Out, slopes: Out, gate: Own, up: Own, gelu: int, gated: int, keep: int
 ) -> None:
-    """slopes is the derivative of y by each row of w·x."""
+    """slopes is the derivative of y by each row of w·x: block by block, the gate's and then the other's."""
     first_panel, end_panel, first, end = share(task, grid)
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows, out = min(BLOCK, end - row), at(y, p) + row
-            by_gate, by_up = at(slopes, p) + row, at(slopes, p) + len(y) + row
-            prefetch_channels(by_gate, rows * keep)
-            prefetch_channels(out, rows)
+            by_gate = at(slopes, p) + row * (1 + gated)
+            by_up = by_gate + rows
             product(gate, at(w, row), at(x, p), rows, lanes(x), len(x), False)
             if gated:
-                prefetch_channels(by_up, rows * keep)
                 product(up, at(w, len(y) + row), at(x, p), rows, lanes(x), len(x), False)
             for r in range(0, rows, 2):
                 a, da = activate(y, gate[r], gelu)
@@ -110,29 +98,16 @@ def project_times_slopes(task: int, grid: Grid, w: In, x: In, y: Out, slopes: In
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows = min(BLOCK, end - row)
-            for half in range(row, len(y), hidden):
-                prefetch_channels(at(slopes, p) + half, rows)
-                prefetch_channels(at(y, p) + half, rows)
+            slope, halves = at(slopes, p) + row * (len(y) // hidden), len(y) // hidden
             product(block, at(w, row), at(x, p), rows, lanes(x), len(x), False)
-            for half in range(row, len(y), hidden):
-                out, slope = at(y, p) + half, at(slopes, p) + half
+            for half in range(halves):
+                out = at(y, p) + half * hidden + row
                 for r in range(0, rows, 2):
                     out[r] = block[r] * slope[r], block[r + 1] * slope[r + 1]
+                slope += rows
 
 
-def weight_gradient(task: int, grid: Grid, dy: In, flipped: In, dw: Out, left: Own, accumulate: int) -> None:
-    """dw (+)= dy·xᵀ. Here the grid's panels are those of xᵀ."""
-    first_panel, end_panel, first, end = share(task, grid)
-    for start in range(0, len(flipped), SPAN):
-        tokens = min(SPAN, len(flipped) - start)
-        for t in range(0, tokens, PANEL):
-            to_rows(left + t, at(dy, (start + t) // PANEL) + first, end - first)
-        for p in range(first_panel, end_panel):
-            out, columns = at(dw, first) + p * PANEL, min(PANEL, len(dw) - p * PANEL)
-            product(out, left, at(flipped, p) + start, end - first, columns, tokens, accumulate or start > 0)
-
-
-class Projections(Layouts):
+class Projections(Gradients):
     def grid(self, x: Tensor, rows: int, products: int = 1) -> tuple[int, Grid]:
         """Tasks and their grid for a product with x. The panels are divided first, so threads keep their tokens."""
         wanted = self.threads * TASKS_PER_THREAD
@@ -148,21 +123,12 @@ class Projections(Layouts):
         self.launch(project, tasks, grid, w, x, y, block(x), flops=flops(w, x))
         return y
 
-    def add_weight_gradient(self, weight: Weight, dy: Tensor, flipped: Tensor) -> None:
-        dw, accumulate = weight.gradient()
-        chunk = min(2 * BLOCK, round_up(ceil_div(dw.count, self.threads), BLOCK // 2))
-        chunks = ceil_div(dw.count, chunk)
-        group = ceil_div(flipped.count, ceil_div(self.threads, chunks))
-        grid, left = (flipped.count, dw.count, group, chunk), scratch_matrix(self.kind, chunk, SPAN)
-        tasks = chunks * ceil_div(flipped.count, group)
-        self.launch(weight_gradient, tasks, grid, dy, flipped, dw, left, accumulate, flops=flops(dw, dy))
-
     def linear(self, weight: Weight, x: Tensor) -> Tensor:
         return self.multiply(self.operand(weight), x, x.like(channels=weight.spec.shape[0]))
 
     def linear_backward(self, weight: Weight, dy: Tensor, x: Tensor) -> Tensor:
         w = self.transposed_operand(weight)
-        self.add_weight_gradient(weight, dy, self.flipped(x))
+        self.add_product(weight, dy, x)
         return self.multiply(w, dy, x.like())
 
     def linear_rope(self, weight: Weight, x: Tensor, places: Places) -> Tensor:
@@ -183,7 +149,7 @@ class Projections(Layouts):
 
     def activation_backward(self, down: Weight, dy: Tensor, hidden: Tensor, saved: Tensor, kind: Activation) -> Tensor:
         w, dup = self.transposed_operand(down), saved.like()
-        self.add_weight_gradient(down, dy, self.flipped(hidden))
+        self.add_product(down, dy, hidden)
         tasks, grid = self.grid(dy, hidden.width)
         self.launch(project_times_slopes, tasks, grid, w, dy, dup, saved, block(dy), flops=flops(w, dy))
         return dup

@@ -2,7 +2,8 @@
 
 from ops import philox
 from ops.cpu.functions import rsqrt
-from ops.cpu.kernels.layouts import Layouts, copy_row, from_columns, to_columns
+from ops.cpu.kernels.gradients import Gradients
+from ops.cpu.kernels.layouts import copy_row, from_columns, to_columns
 from ops.cpu.language import In, Out, Own, Pointer, Vec, helper
 from ops.cpu.processor import PANEL
 from ops.cpu.tensors import Tensor, Weight, ceil_div, matrix, panels, scratch_matrix
@@ -119,19 +120,11 @@ def normalise_backward(
         dnormed[pair] = dx[pair], dx[pair + 1]
 
 
-def sum_rows(task: int, partial: In, total: Out, rows: int, count: int, accumulate: int) -> None:
-    i = task * PANEL
-    value = load_run(total, i, count - i if accumulate else 0)
-    for row in range(rows):
-        value += load_run(at(partial, row), i, count - i)
-    store_run(total, i, value, count - i)
-
-
 def kept_scale(dropout: Dropout | None) -> float:
     return 1 / (1 - dropout.p) if dropout else 1.0
 
 
-class Residual(Layouts):
+class Residual(Gradients):
     def gather(self, table: Tensor, ids: Tensor, y: Tensor) -> Tensor:
         self.launch(gather, y.count, table, ids, y, scratch_matrix(y.kind, y.lanes, y.width))
         return y
@@ -183,9 +176,3 @@ class Residual(Layouts):
         self.launch(normalise_backward, x.count, dnormed, total, x, gain.slot(), dgain, float(eps), bool(dx))
         self.add_rows(gain, dgain)
         return Gradient(total, self.dropout_backward(dnormed, dropout))
-
-    def add_rows(self, weight: Weight, partial: Tensor) -> None:
-        """Add the panels' shares of a small gradient, in order."""
-        total, accumulate = weight.gradient()
-        rows, count = partial.shape
-        self.launch(sum_rows, ceil_div(count, PANEL), partial, total, rows, count, accumulate)

@@ -1,0 +1,92 @@
+"""Weights' gradients: sums over the tokens, which lie along the lanes, so both operands are turned first."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import product as combinations
+
+from ops.cpu.kernels.layouts import Layouts, flip, to_rows
+from ops.cpu.language import ITEM_BYTES, In, Out, Own
+from ops.cpu.matrices import product
+from ops.cpu.processor import AMX, BLOCK, PANEL
+from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, new_tensor, round_up, scratch_matrix
+from ops.cpu.vector import at, load_run, store_run
+
+SPAN = 512 if AMX else 256  # tokens summed at a time
+TURNED_BYTES = 512 << 10 if AMX else 320 << 10  # of x, which stays in the second cache while the rows go by
+SUMMED = 1 << 12  # numbers in one task of `sum_rows`
+
+
+def weight_gradient(
+    task: int, dy: In, x: In, dw: Out, left: Own, right: Own, square: Own,
+    sizes: tuple[int, int, int], piece: tuple[int, int, int], accumulate: int,
+) -> None:  # fmt: skip
+    """dw (+)= dy·xᵀ for one piece of the tokens, rows and columns. Each piece of the tokens has a dw of its own."""
+    tokens, rows, columns = sizes
+    across, down = (columns + piece[2] - 1) // piece[2], (rows + piece[1] - 1) // piece[1]
+    part, first, column = task // (across * down), task // across % down * piece[1], task % across * piece[2]
+    begin, end, end_column = part * piece[0], min(first + piece[1], rows), min(column + piece[2], columns)
+    for start in range(begin, min(begin + piece[0], tokens), SPAN):
+        count = min(SPAN, begin + piece[0] - start, tokens - start)
+        for t in range(0, count, PANEL):
+            for c in range(column, end_column, PANEL):
+                source = at(x, (start + t) // PANEL) + c
+                flip(at(right, (c - column) // PANEL) + t, source, min(PANEL, columns - c), square)
+        for row in range(first, end, 2 * BLOCK):
+            height = min(2 * BLOCK, end - row)
+            for t in range(0, count, PANEL):
+                to_rows(left + t, at(dy, (start + t) // PANEL) + row, height)
+            for c in range(column, end_column, PANEL):
+                out, turned = at(dw, part * rows + row) + c, at(right, (c - column) // PANEL)
+                product(out, left, turned, height, min(PANEL, columns - c), count, accumulate or start > begin)
+
+
+def sum_rows(task: int, partial: In, total: Out, rows: int, count: int, accumulate: int) -> None:
+    for i in range(task * SUMMED, min((task + 1) * SUMMED, count), PANEL):
+        value = load_run(total, i, count - i if accumulate else 0)
+        for row in range(rows):
+            value += load_run(at(partial, row), i, count - i)
+        store_run(total, i, value, count - i)
+
+
+@cache
+def divide(sizes: tuple[int, int, int], threads: int, item_bytes: int) -> tuple[int, int, int]:
+    """The piece of (tokens, rows, columns) with which the busiest thread is done soonest."""
+    tokens, rows, columns = sizes
+    fewest = ceil_div(columns, TURNED_BYTES // (SPAN * item_bytes) // PANEL * PANEL)
+    products_per_byte = 128 if AMX and item_bytes == 2 else 16 // item_bytes  # in the time that it takes to fetch one
+
+    def cost(piece: tuple[int, int, int]) -> float:
+        t, r, c = map(min, piece, sizes)
+        rounds = ceil_div(ceil_div(tokens, t) * ceil_div(rows, r) * ceil_div(columns, c), threads)
+        moved = t * (r + c) * item_bytes + r * c * (12 if t < tokens else 0)
+        return rounds * (t * r * c + moved * products_per_byte)
+
+    counts = [count for count in range(1, threads + 1) if threads % count == 0]
+    pieces = combinations(
+        {round_up(ceil_div(tokens, count), PANEL) for count in counts},
+        {round_up(ceil_div(rows, count), 32 if AMX else 2) for count in counts},
+        {round_up(ceil_div(columns, count), PANEL) for count in range(fewest, fewest + threads)},
+    )
+    return min(sorted(pieces), key=cost)
+
+
+class Gradients(Layouts):
+    def add_product(self, weight: Weight, dy: Tensor, x: Tensor) -> None:
+        """Add dy·xᵀ to the weight's gradient."""
+        rows, columns = weight.spec.shape
+        sizes = x.count * PANEL, rows, columns
+        piece = divide(sizes, self.threads, ITEM_BYTES[self.kind])
+        parts, down, across = map(ceil_div, sizes, piece)
+        partial = new_tensor("f32", 0, parts * rows, columns, (parts, rows * columns))
+        dw, accumulate = weight.gradient() if parts == 1 else (partial, False)
+        scratch = scratch_matrix(self.kind, 2 * BLOCK, SPAN), Scratch(self.kind, PANEL, piece[2] // PANEL, SPAN)
+        args = dy, x, dw, *scratch, self.square(), sizes, piece, accumulate
+        self.launch(weight_gradient, parts * down * across, *args, flops=2 * sizes[0] * rows * columns)
+        if parts > 1:
+            self.add_rows(weight, replace(partial, count=parts, width=rows * columns))
+
+    def add_rows(self, weight: Weight, partial: Tensor) -> None:
+        """Add up the shares of a gradient, one in each row, in order."""
+        total, accumulate = weight.gradient()
+        rows, count = partial.shape
+        self.launch(sum_rows, ceil_div(count, SUMMED), partial, total, rows, count, accumulate)
