@@ -1,0 +1,39 @@
+"""Opens the CUDA back end, or says why it cannot be opened."""
+
+import os
+from importlib.util import find_spec
+
+from ops.devices import has_gpu, unavailable
+from ops.interface import Ops
+
+AMPERE = (8, 0)
+
+
+def create(precision: str, threads: int | None) -> Ops:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if not interpreted and not has_gpu("cuda"):
+        raise unavailable("cuda", "this machine has no NVIDIA driver")
+    if not (find_spec("torch") and find_spec("triton")):
+        raise unavailable(
+            "cuda", "its libraries are missing. Install plait with its extra `cuda`: in a clone, pip install '.[cuda]'"
+        )
+
+    import torch
+
+    from ops.cuda.device import Device
+    from ops.cuda.gpu import open_gpu
+    from ops.cuda.operations import CudaOps
+
+    if interpreted:
+        from ops.cuda.interpreter import complete_interpreter
+
+        complete_interpreter()
+        return CudaOps(Device(), "bf16" if precision == "bf16" else "fp32")
+    if not torch.version.cuda:
+        raise unavailable("cuda", f"PyTorch {torch.__version__} was built without CUDA")
+    if not torch.cuda.is_available():
+        raise unavailable("cuda", f"no GPU is visible, or the driver is too old for CUDA {torch.version.cuda}")
+    index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    if torch.cuda.get_device_capability(index) < AMPERE:
+        raise unavailable("cuda", f"the {torch.cuda.get_device_name(index)} is older than Ampere (RTX 30, A100)")
+    return CudaOps(open_gpu(index), "fp32" if precision == "fp32" else "bf16")

@@ -1,0 +1,117 @@
+"""How each kernel is cut into programs. The sizes are fixed, so nothing is tuned at start-up."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
+
+
+class Tile(NamedTuple):
+    """A program's share of a product, [m, n], summed k at a time."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    resident: int = 0  # programs on each multiprocessor, which loop over the tiles; 0 for one program for each tile
+    registers: int | None = None
+
+    def options(self, x: Tensor) -> dict[str, Any]:
+        return early(x) | {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+
+
+# Measured in bf16 on an H100: for inputs whose channels are a multiple of 64, and for others.
+PRODUCTS = {
+    "rope": (Tile(128, 128, 64, 4, 2), Tile(128, 128, 32, 4, 4)),
+    "activation": (Tile(128, 256, 64, 8, 4, resident=1), Tile(128, 128, 32, 4, 5, resident=2)),
+    "activation_backward": (Tile(128, 128, 64, 8, 3, registers=128),) * 2,
+    "head": (Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 4, 4)),
+}
+# Likewise, with heads of up to 64 channels: for sequences of up to 512 tokens, and for longer ones.
+ATTENTION = {
+    "forward": (Tile(64, 64, 0, 4, 2, registers=96), Tile(64, 64, 0, 4, 3)),
+    "backward": (Tile(64, 32, 0, 4, 3, registers=128),) * 2,
+}
+# For kernels over whole rows: the values in a tile, the warps, and the resident programs.
+ROWS = {"plain": (2048, 4, 0), "norm_backward": (2048, 4, 4), "merge": (1024, 4, 0), "merge_backward": (512, 1, 0)}
+# For the router: the most pieces that a thread holds of all streams, the warps, and the resident programs.
+PIECES = {"route": (24, 4, 0), "route_backward": (24, 2, 4)}
+
+
+@cache
+def properties(place: torch.device) -> tuple[bool, int]:
+    """Whether this is a Hopper chip, and its multiprocessors."""
+    if place.type != "cuda":
+        return False, 2
+    found = torch.cuda.get_device_properties(place)
+    return found.major == 9, found.multi_processor_count
+
+
+def early(x: Tensor) -> dict[str, Any]:
+    """On Hopper a kernel is set up while the one before it ends. So each that is launched from here must `begin`."""
+    return {"launch_pdl": properties(x.device)[0]}
+
+
+@triton.jit
+def begin():
+    """Waits for the kernel before this one, and gives the program's number."""
+    if cuda_capability_geq(9):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    return tl.program_id(0)
+
+
+@triton.jit
+def begin_from_last():
+    """Kernels cross the tokens in opposite directions, so that each starts on what is still in the cache."""
+    return tl.num_programs(0) - 1 - begin()
+
+
+def programs(x: Tensor, tiles: int, resident: int) -> tuple[int]:
+    return (min(tiles, resident * properties(x.device)[1] or tiles),)
+
+
+def product_tile(kernel: str, x: Tensor) -> Tile:
+    """Away from Hopper, tiles fit in the 99 KiB of shared memory that every GPU since Ampere has."""
+    if x.dtype == torch.float32:
+        return Tile(64, 64, 16, 4, 2)
+    hopper, _ = properties(x.device)
+    return PRODUCTS[kernel][x.shape[1] % 64 > 0] if hopper else Tile(128, 128, 32, 8, 3)
+
+
+def product_grid(tile: Tile, x: Tensor, columns: int) -> tuple[int]:
+    return programs(x, triton.cdiv(len(x), tile.m) * triton.cdiv(columns, tile.n), tile.resident)
+
+
+def attention_tile(kernel: str, x: Tensor, length: int, size: int) -> Tile:
+    """A program owns m positions, and visits the others n at a time."""
+    hopper, _ = properties(x.device)
+    if size * x.itemsize > 256 or x.dtype == torch.float32:
+        return Tile(32, 32, 0, 4, 1) if size <= 64 else Tile(16, 16, 0, 4, 1)
+    if size > 64:
+        return Tile(64, 32, 0, 4, 2)
+    return ATTENTION[kernel][length > 512] if hopper else Tile(64, 64, 0, 4, 2)
+
+
+def over_rows(kernel: str, x: Tensor, width: int) -> tuple[tuple[int], dict[str, Any]]:
+    """The grid and options of a kernel whose programs each hold ROWS whole rows of `width` channels."""
+    values, warps, resident = ROWS[kernel]
+    padded = triton.next_power_of_2(width)
+    rows = max(1, values // padded)
+    grid = programs(x, triton.cdiv(len(x), rows), resident)
+    return grid, early(x) | {"D": width, "ROWS": rows, "num_warps": min(16, warps * max(1, padded // values))}
+
+
+def over_pieces(kernel: str, x: Tensor, width: int, streams: int) -> tuple[tuple[int], dict[str, Any]]:
+    """The same for rows that are cut into pieces of WIDTH channels. A thread holds four values of each piece."""
+    pieces, warps, resident = PIECES[kernel]
+    piece = max(32, triton.next_power_of_2(triton.cdiv(width * streams, pieces)))
+    warps = min(16, max(warps, piece // 128))
+    rows = max(1, warps * 128 // piece)
+    grid = programs(x, triton.cdiv(len(x), rows), resident)
+    return grid, early(x) | {"N": streams, "D": width, "ROWS": rows, "WIDTH": piece, "num_warps": warps}

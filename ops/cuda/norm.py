@@ -1,0 +1,90 @@
+"""The residual sum with its RMSNorm, in one pass each way."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ops.cuda.dropout import dropped, mask
+from ops.cuda.launch import begin, begin_from_last, over_rows
+from ops.cuda.rows import Halves, block_rows, load, load_vector, matrix, padded, pitch, row_sum, store
+from ops.cuda.weights import Weight
+from ops.interface import Dropout, Gradient, Sum
+
+STAGES = 1
+
+
+def any_term(terms: Sum) -> Tensor:
+    """A matrix of the sum's shape."""
+    term = terms.x if terms.y is None else terms.y
+    return term.high if isinstance(term, Halves) else term
+
+
+@triton.jit
+def load_sum(x, y, mask, token, T, D: tl.constexpr):
+    total = 0.0
+    if y is not None:
+        total = dropped(load(y, token, T, D), token, mask)
+    if x is not None:
+        total += load(x, token, T, D)
+    return total
+
+
+@triton.jit
+def inverse_rms(x, eps, D: tl.constexpr):
+    return tl.rsqrt(row_sum(x * x) * (1 / D) + eps)
+
+
+def add_norm(terms: Sum, gain: Weight, eps: float) -> tuple[Tensor, Tensor]:
+    like, width = any_term(terms), gain.spec.shape[0]
+    total, normed = matrix(like, width, torch.float32), matrix(like, width, gain.operand.dtype)
+    grid, options = over_rows("plain", like, width)
+    add_norm_kernel[grid](terms.x, terms.y, mask(terms.dropout), gain.value, total, normed, eps, len(like), **options)
+    return total, normed
+
+
+@triton.jit(do_not_specialize=["T"])
+def add_norm_kernel(x, y, mask, gain, total, normed, eps, T, D: tl.constexpr, ROWS: tl.constexpr):
+    token = block_rows(begin_from_last(), ROWS)
+    value = load_sum(x, y, mask, token, T, D)
+    store(total, token, T, value, D)
+    store(normed, token, T, load_vector(gain, D) * value * inverse_rms(value, eps, D), D)
+
+
+def add_norm_backward(
+    dnormed: Tensor, dx: Tensor | Halves | None, x: Tensor, gain: Weight, eps: float, dropout: Dropout | None
+) -> Gradient:
+    width = x.shape[1]
+    dy = matrix(dnormed, width)
+    halved = dropout is None and dy.dtype == torch.bfloat16  # dy is then the sum's gradient, rounded
+    if halved:
+        dsum = Halves(dy, dx.low if isinstance(dx, Halves) else matrix(x, width, torch.int16))
+    else:
+        dsum = dx if isinstance(dx, Tensor) else matrix(x, width)
+    grid, options = over_rows("norm_backward", x, width)
+    parts = x.new_empty(*grid, pitch(width))
+    add_norm_backward_kernel[grid](
+        dnormed, dx, x, gain.value, mask(dropout), dsum, None if halved else dy, parts, eps, len(x), STAGES, **options
+    )
+    with gain.summing(parts):
+        gain.add_parts(parts)
+    return Gradient(dsum, dy)
+
+
+@triton.jit
+def add_norm_backward_kernel(
+    dnormed, dx, x, gain, mask, dsum, dy, dgain_parts, eps, T, STAGES: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr
+):
+    program, blocks = begin(), tl.cdiv(T, ROWS)
+    gains, dgain = load_vector(gain, D), tl.zeros((ROWS, padded(D)), tl.float32)
+    for block in tl.range(program, blocks, tl.num_programs(0), num_stages=STAGES):
+        token = block_rows(blocks - 1 - block, ROWS)
+        dn, value = load(dnormed, token, T, D), load(x, token, T, D)
+        d = 0.0 if dx is None else load(dx, token, T, D)
+        r = tl.where(token < T, inverse_rms(value, eps, D), 0.0)
+        d += r * (gains * dn - value * (r * r * row_sum(gains * dn * value) * (1 / D)))
+        dgain += dn * value * r
+        store(dsum, token, T, d, D)
+        if dy is not None:
+            store(dy, token, T, dropped(d, token, mask), D)
+    store(dgain_parts, block_rows(program, 1), tl.num_programs(0), tl.sum(dgain, 0, keep_dims=True), D)

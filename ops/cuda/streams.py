@@ -1,0 +1,137 @@
+"""mHC outside the router: entering the streams, mixing them, and leaving. A tile holds whole rows of each stream."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ops.cuda.dropout import dropped, mask
+from ops.cuda.launch import begin, begin_from_last, over_rows
+from ops.cuda.norm import any_term, load_sum
+from ops.cuda.rows import block_rows, load, matrix, pitch, row_sum, store
+from ops.cuda.sinkhorn import post_and_mix_backward
+from ops.interface import Dropout, Router, Routing, Sum
+
+
+class Routed(NamedTuple):
+    """What `route` saves."""
+
+    logits: Tensor  # [T, N(N+2)]
+    scales: Tensor  # [T]: the inverse RMS of the streams
+    router: Router
+
+
+@triton.jit
+def load_streams(streams, token, T, D: tl.constexpr, N: tl.constexpr):
+    tiles = ()
+    for s in tl.static_range(N):
+        tiles += (load(streams, token, T, D, s, N),)
+    return tiles
+
+
+@triton.jit
+def load_coefficient(coefficients, token, T, k, N: tl.constexpr):
+    """Column k of [T, N(N+2)]: pre from 0, post from N, and the mix from 2N."""
+    return tl.load(coefficients + token * pitch(N * (N + 2)) + k, token < T, 0.0)
+
+
+@triton.jit
+def store_coefficient(coefficients, token, T, k, value, N: tl.constexpr):
+    tl.store(coefficients + token * pitch(N * (N + 2)) + k, value, token < T)
+
+
+def spread(terms: Sum, streams: int, scale: float = 1.0) -> Tensor:
+    like = any_term(terms)
+    result = matrix(like, streams * like.shape[1], torch.float32)
+    grid, options = over_rows("plain", like, like.shape[1])
+    spread_kernel[grid](terms.x, terms.y, mask(terms.dropout), result, scale, len(like), streams, **options)
+    return result
+
+
+@triton.jit(do_not_specialize=["T"])
+def spread_kernel(x, y, mask, streams, scale, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
+    token = block_rows(begin(), ROWS)
+    value = load_sum(x, y, mask, token, T, D) * scale
+    for s in tl.static_range(N):
+        store(streams, token, T, value, D, s, N)
+
+
+def add_streams(
+    streams: Tensor, count: int, scale: float, y: Tensor | None = None, dropout: Dropout | None = None
+) -> Tensor:
+    """Their scaled sum. If y is given, it receives the sum after dropout."""
+    x = matrix(streams, streams.shape[1] // count)
+    grid, options = over_rows("plain", x, x.shape[1])
+    add_streams_kernel[grid](streams, x, y, mask(dropout), scale, len(x), count, **options)
+    return x
+
+
+@triton.jit(do_not_specialize=["T"])
+def add_streams_kernel(streams, x, y, mask, scale, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
+    token, total = block_rows(begin(), ROWS), 0.0
+    for s in tl.static_range(N):
+        total += load(streams, token, T, D, s, N) * scale
+    store(x, token, T, total, D)
+    if y is not None:
+        store(y, token, T, dropped(total, token, mask), D)
+
+
+def count_streams(streams: Tensor, y: Tensor) -> int:
+    return streams.shape[1] // y.shape[1]
+
+
+def merge(streams: Tensor, y: Tensor, routing: Routing, dropout: Dropout | None) -> Tensor:
+    routing.saved.router.weight.store.device.catch_up()
+    merged = matrix(streams, streams.shape[1])
+    grid, options = over_rows("merge", y, y.shape[1])
+    merge_kernel[grid](
+        streams, y, mask(dropout), routing.coefficients, merged, len(y), count_streams(streams, y), **options
+    )
+    return merged
+
+
+@triton.jit(do_not_specialize=["T"])
+def merge_kernel(streams, y, mask, coefficients, merged, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
+    token = block_rows(begin(), ROWS)
+    r, branch, results = load_streams(streams, token, T, D, N), dropped(load(y, token, T, D), token, mask), ()
+    for i in tl.static_range(N):
+        total = load_coefficient(coefficients, token, T, N + i, N) * branch
+        for j in tl.static_range(N):
+            total += load_coefficient(coefficients, token, T, (2 + i) * N + j, N) * r[j]
+        results += (total,)
+    for i in tl.static_range(N):
+        store(merged, token, T, results[i], D, i, N)
+
+
+def merge_backward(
+    dmerged: Tensor, streams: Tensor, y: Tensor, routing: Routing, dropout: Dropout | None
+) -> tuple[Tensor, Tensor]:
+    """The second result becomes the gradient of the logits, but for those of pre, which `route_backward` finds."""
+    dy, dcoefficients = matrix(y, y.shape[1]), matrix(streams, routing.coefficients.shape[1])
+    grid, options = over_rows("merge_backward", y, y.shape[1])
+    merge_backward_kernel[grid](
+        dmerged, streams, y, mask(dropout), routing.coefficients, dy, dcoefficients,
+        len(y), count_streams(streams, y), **options,
+    )  # fmt: skip
+    logits, _, router = routing.saved
+    with router.weight.store.device.meanwhile():
+        post_and_mix_backward(dcoefficients, logits, router)
+    return dy, dcoefficients
+
+
+@triton.jit
+def merge_backward_kernel(
+    dmerged, streams, y, mask, coefficients, dy, dcoefficients, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr
+):
+    token = block_rows(begin_from_last(), ROWS)
+    d, r = load_streams(dmerged, token, T, D, N), load_streams(streams, token, T, D, N)
+    branch, dbranch = dropped(load(y, token, T, D), token, mask), 0.0
+    for i in tl.static_range(N):
+        dbranch += load_coefficient(coefficients, token, T, N + i, N) * d[i]
+    store(dy, token, T, dropped(dbranch, token, mask), D)
+    for i in tl.static_range(N):
+        store_coefficient(dcoefficients, token, T, N + i, row_sum(d[i] * branch), N)
+        for j in tl.static_range(N):
+            store_coefficient(dcoefficients, token, T, (2 + i) * N + j, row_sum(d[i] * r[j]), N)

@@ -1,0 +1,100 @@
+"""Weights as views into flat buffers, so that one kernel can update them all."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from itertools import accumulate
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ops.cuda.device import Device
+from ops.cuda.rows import pitch
+from ops.interface import Slot, Spec
+
+BLOCK = 2048  # each weight fills whole blocks, and its padding stays zero
+
+
+def stored_shape(spec: Spec) -> tuple[int, int]:
+    return pitch(spec.shape[0]) if len(spec.shape) == 2 else 1, pitch(spec.shape[-1])
+
+
+class Store:
+    """One allocation for each slot, and `operand`: the values in the precision of the products."""
+
+    def __init__(self, device: Device, specs: Sequence[Spec], trainable: bool, dtype: torch.dtype) -> None:
+        self.device = device
+        sizes = [triton.cdiv(rows * columns, BLOCK) * BLOCK for rows, columns in map(stored_shape, specs)]
+        ends = list(accumulate(sizes, initial=0))
+        slots = ("value", "gradient", "mean", "variance") if trainable else ("value",)
+        self.flat = {slot: torch.zeros(ends[-1], device=device.place) for slot in slots}
+        self.flat["operand"] = self.flat["value"].to(dtype)
+        self.weights = [Weight(self, *each) for each in zip(specs, ends, ends[1:], strict=False)]
+        self.tables: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+
+    def blocks(self, weights: Sequence["Weight"]) -> tuple[Tensor, Tensor]:
+        """The numbers of these weights' blocks, and for each its lr_scale and whether it decays."""
+        key = tuple(weight.start for weight in weights)
+        if key not in self.tables:
+            numbers = [np.arange(weight.start // BLOCK, weight.end // BLOCK) for weight in weights]
+            traits = np.array([(weight.spec.lr_scale, weight.spec.decay) for weight in weights], np.float32)
+            traits = traits.repeat([len(each) for each in numbers], 0)
+            self.tables[key] = self.device.input(np.concatenate(numbers)), self.device.input(traits)
+        return self.tables[key]
+
+
+class Weight:
+    def __init__(self, store: Store, spec: Spec, start: int, end: int) -> None:
+        self.store, self.spec, self.start, self.end = store, spec, start, end
+        self.value, self.operand = self.view("value"), self.view("operand")
+
+    def padded(self, slot: str) -> Tensor:
+        """With its rows of zeros, which round the height up as `pitch` does the width."""
+        rows, columns = stored_shape(self.spec)
+        return self.store.flat[slot][self.start :][: rows * columns].view(rows, columns)[:, : self.spec.shape[-1]]
+
+    def view(self, slot: str) -> Tensor:
+        return self.padded(slot)[: self.spec.shape[0]] if len(self.spec.shape) == 2 else self.padded(slot)[0]
+
+    def read(self, slot: Slot) -> np.ndarray:
+        self.store.device.settle()
+        return self.view(slot).contiguous().cpu().numpy()
+
+    def write(self, array: np.ndarray, slot: Slot) -> None:
+        self.store.device.settle()
+        self.view(slot).copy_(torch.from_numpy(np.require(array, np.float32, "CW")))
+        if slot == "value":
+            self.operand.copy_(self.value)
+
+    def summing(self, *reads: Tensor, heavy: bool = False) -> AbstractContextManager[None]:
+        """Everything that adds to the gradient goes in here, off the path that the next layer waits for."""
+        return self.store.device.aside(self, reads, heavy)
+
+    def is_first_term(self) -> bool:
+        """Whether the caller, which is `summing`, must overwrite the gradient and not add to it."""
+        return self.store.device.to_zero.pop(self, None) is not None
+
+    def add_parts(self, parts: Tensor) -> None:
+        """Adds fp32 [parts, ...], each laid out like the gradient, in a fixed order."""
+        count, size = len(parts), parts.stride(0)
+        gradient = self.padded("gradient")
+        add_parts_kernel[(triton.cdiv(size, 32),)](
+            gradient, parts, count, size, int(self.is_first_term()), gradient.shape[1], 128, 32
+        )
+
+
+@triton.jit(do_not_specialize=["count", "overwrite"])
+def add_parts_kernel(
+    gradient, parts, count, size, overwrite, COLUMNS: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr
+):
+    at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    inside = at < size
+    if pitch(COLUMNS) != COLUMNS:
+        inside &= at % pitch(COLUMNS) < COLUMNS
+    total = tl.zeros((PARTS, WIDTH), tl.float32)
+    for first in range(0, count, PARTS):
+        part = (first + tl.arange(0, PARTS))[:, None]
+        total += tl.load(parts + part * size + at[None, :], (part < count) & inside[None, :], 0.0)
+    tl.store(gradient + at, tl.load(gradient + at, inside & (overwrite == 0), 0.0) + tl.sum(total, 0), inside)
