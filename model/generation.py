@@ -13,7 +13,7 @@ from model.sampling import sample
 from model.transformer import Pass, attention_heads, depth, head
 from ops.interface import Layout, Tensor
 
-PANEL = 64  # a chunk's length is a multiple of this, which fills the back ends' tiles
+PANEL, VECTOR = 64, 16  # tokens; each of several sequences fills whole panels, and a lone one whole vectors
 MAX_CHUNK = 512
 
 
@@ -26,7 +26,7 @@ class Decoder:
     def __init__(self, weights: Parameters, batch: int, window: int, prompt_length: int) -> None:
         self.weights, self.ops, self.batch = weights, weights.ops, batch
         self.window = min(window, weights.config.seq_len)
-        self.chunk = chunk_length(min(prompt_length, self.window) - 1)
+        self.chunk = chunk_length(min(prompt_length, self.window) - 1, PANEL if batch > 1 else VECTOR)
         self.capacity = math.ceil(self.window / PANEL) * PANEL + self.chunk  # room for the last chunk's padding
         self.heads = attention_heads(weights.config)
         self.caches = [self.ops.cache(batch, self.capacity, self.heads) for _ in range(depth(weights.config))]
@@ -73,10 +73,10 @@ class Decoder:
         return (self.ops.logits(head(self.weights), self._forward(1, tokens, past)),)
 
 
-def chunk_length(tokens: int) -> int:
+def chunk_length(tokens: int, multiple: int) -> int:
     """The length that covers `tokens` in the fewest chunks, with the least padding."""
     tokens = max(tokens, 1)
-    return math.ceil(tokens / math.ceil(tokens / MAX_CHUNK) / PANEL) * PANEL
+    return math.ceil(tokens / math.ceil(tokens / MAX_CHUNK) / multiple) * multiple
 
 
 class Generator:

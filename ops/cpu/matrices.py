@@ -1,7 +1,7 @@
 """The one matrix product and the one transposition that all kernels call."""
 
-from ops.cpu.language import Address, Pointer, primitive
-from ops.cpu.processor import AMX, LANES, TILE_ROWS, TILE_VECTORS
+from ops.cpu.language import Address, Pointer, helper, primitive
+from ops.cpu.processor import AMX, LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from ops.cpu.tiles import AMX_SIDE, DOT_ROWS, amx_tile, dot_tile, transpose_block, vector_tile, word_at
 from ops.cpu.vector import Builder, Value, at, call, per_word, words
 
@@ -17,6 +17,12 @@ def product(b: Builder, c: Address, x: Address, y: Address, *sizes: Value) -> No
     """
     routine = by_dots if y.lanes == 1 else by_amx if AMX and x.kind == "bf16" else by_vectors
     call(b, routine, c, x, y, *sizes)
+
+
+@helper
+def whole_vectors(columns: int) -> int:
+    """Columns of a panel, rounded up as `product` needs them when c is a panel."""
+    return min(PANEL, (columns + LANES - 1) // LANES * LANES)
 
 
 @primitive

@@ -43,7 +43,7 @@ def test_past_the_context_it_starts_again_from_the_latter_half(cpu, seq_len, see
 
 def test_only_what_differs_from_the_cache_is_read(cpu):
     weights, values = random_model(cpu, configure("plain", seq_len=128), trainable=False)
-    text, decoder, starts = cpu.ids(ROWS, 1, 128), Decoder(weights, batch=1, window=128, prompt_length=1), []
+    text, decoder, starts = cpu.ids(ROWS, 1, 128), Decoder(weights, batch=1, window=128, prompt_length=64), []
     prefill = decoder.prefill
     decoder.prefill = lambda tokens, past: (starts.append(past.item()), prefill(tokens, past))
     edited = text.copy()

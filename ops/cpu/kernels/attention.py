@@ -87,8 +87,8 @@ def attend(
     first, end, _, _ = slots_seen(seen)
     first -= first % (16 if lanes(y) > 1 else 2)
     largest, total = splat(y, -1e30), splat(y, 0.0)
-    for start in range(first, end, KEYS):
-        count = min(KEYS, end + end % 2 - start)
+    for start in range(first, end, len(scores)):
+        count = min(len(scores), end + end % 2 - start)
         product(scores, at(keys, kv_head * slots + start), at(qkv, p) + head * size, count, lanes(y), size, False)
         hide(scores, seen, start, count)
         before = largest
@@ -228,7 +228,8 @@ class Attention(Residual):
         sizes = heads[:3], cache.values.shape[1]
         y, log_sums = qkv.like(channels=heads.query * heads.size), qkv.like("f32", heads.query)
         self.launch(remember, qkv.count, qkv, places.seen, *cache, *sizes)
-        shapes = ("f32", KEYS), (self.kind, KEYS), ("f32", heads.size)
+        keys = KEYS if qkv.lanes > 1 else KEYS * PANEL
+        shapes = ("f32", keys), (self.kind, keys), ("f32", heads.size)
         scratch = [Scratch(kind, qkv.lanes, 1, channels) for kind, channels in shapes]
         args = qkv, places.seen, *cache, y, log_sums, *scratch, *sizes
         self.launch(attend, qkv.count * heads.query, *args, flops=2 * causal_flops(places.layout))

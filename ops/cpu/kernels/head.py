@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from ops.cpu.functions import INFINITY, exp, exp_for, log, maximum
-from ops.cpu.kernels.projections import Grid, Projections, block, flops, share
+from ops.cpu.kernels.projections import Grid, Projections, block, flops, project_block, share
 from ops.cpu.language import ITEM_BYTES, In, Out, Own
-from ops.cpu.matrices import product
 from ops.cpu.processor import BLOCK, PANEL
 from ops.cpu.tensors import Tensor, Weight, ceil_div, flat_array, round_up
-from ops.cpu.vector import as_bits, at, from_bits, lanes, prefetch, select, splat
+from ops.cpu.vector import as_bits, at, from_bits, prefetch, select, splat
 
 SLICE_BYTES = 8 << 20  # of the logits' gradient at a time, within the last cache
 SLICE_TOKENS = 256  # at least, for each pass over the head's gradient
@@ -18,7 +17,7 @@ LARGEST, TOTAL, TARGET, TOP, BEST, FACTS = range(6)  # what is kept of each bloc
 def project_logits(task: int, grid: Grid, w: In, x: In, y: Out) -> None:
     first_panel, end_panel, first, end = share(task, grid)
     for p in range(first_panel, end_panel):
-        product(at(y, p) + first, at(w, first), at(x, p), end - first, lanes(x), len(x), False)
+        project_block(at(y, p) + first, at(w, first), x, p, end - first, grid)
 
 
 def project_exponentiate(
@@ -29,7 +28,7 @@ def project_exponentiate(
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows, out, found = min(BLOCK, end - row), at(powers, p) + row, at(facts, p) + row // BLOCK * FACTS
-            product(logits, at(w, row), at(x, p), rows, lanes(x), len(x), False)
+            project_block(logits, at(w, row), x, p, rows, grid)
             if not training:
                 top, best = logits[0], splat(x, row)
                 for r in range(1, rows):

@@ -7,7 +7,7 @@ from ops.cpu.recorder import Recorder
 from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, matrix, round_up
 from ops.cpu.vector import at, lanes, load_run, per_word, prefetch, store_run
 
-STRIP = 32  # rows of a weight in one task
+STRIP = 64  # rows of a weight in one task
 
 
 @helper

@@ -7,8 +7,8 @@ import numpy as np
 
 from ops.cpu.kernels.layouts import from_columns
 from ops.cpu.language import In, Out, Own, Pointer, helper
-from ops.cpu.matrices import product, transpose
-from ops.cpu.processor import LANES, PANEL
+from ops.cpu.matrices import product, transpose, whole_vectors
+from ops.cpu.processor import PANEL
 from ops.cpu.recorder import Recorder
 from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, flat_array, from_array, round_up, scratch_matrix
 from ops.cpu.vector import at, flat, lane_sum, load_run, prefetch, splat, sqrt, store_run
@@ -109,11 +109,6 @@ def muon(
     for i in range(0, outputs * inputs, PANEL):
         w = load_run(value, i, PANEL)
         store_run(value, i, w - lr * (0.2 * math.sqrt(long) * load_run(gradient, i, PANEL) + decay * w), PANEL)
-
-
-@helper
-def whole_vectors(columns: int) -> int:
-    return min(PANEL, (columns + LANES - 1) // LANES * LANES)
 
 
 def pieces(weights: Sequence[Weight]) -> tuple[Tensor, list[Weight]]:

@@ -6,13 +6,13 @@ from typing import TypeAlias
 from ops.cpu.functions import clamp, exp_for
 from ops.cpu.kernels.gradients import Gradients
 from ops.cpu.language import ITEM_BYTES, In, Out, Own, Pointer, Vec, helper
-from ops.cpu.matrices import product
+from ops.cpu.matrices import product, whole_vectors
 from ops.cpu.processor import BLOCK
 from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div
 from ops.cpu.vector import at, lanes
 from ops.interface import Activation, Places
 
-Grid: TypeAlias = tuple[int, int, int, int]  # panels, rows, and how many of each make one task
+Grid: TypeAlias = tuple[int, int, int, int, int]  # panels, rows, how many of each make one task, and tokens
 
 TASKS_PER_THREAD = 6
 WEIGHT_BYTES = 384 << 10  # of the rows that one task goes over, panel after panel: they stay in the second cache
@@ -22,10 +22,19 @@ GELU_LINEAR, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi)
 @helper
 def share(task: int, grid: Grid) -> tuple[int, int, int, int]:
     """A task's first and end panel, and its first and end row."""
-    panels, rows, group, chunk = grid
+    panels, rows, group, chunk, _ = grid
     chunks = (rows + chunk - 1) // chunk
     panel, row = task // chunks * group, task % chunks * chunk
     return panel, min(panel + group, panels), row, min(row + chunk, rows)
+
+
+@helper
+def project_block(block: Pointer, w: Pointer, x: Pointer, p: int, rows: int, grid: Grid) -> None:
+    """Rows of w times panel p of x. The last panel's empty vectors are left out, and give zeros."""
+    columns = min(lanes(x), whole_vectors(grid[4] - p * lanes(x)))
+    for r in range(rows if columns < lanes(x) else 0):
+        block[r] = 0.0
+    product(block, w, at(x, p), rows, columns, len(x), False)
 
 
 @helper
@@ -46,7 +55,7 @@ def project(task: int, grid: Grid, w: In, x: In, y: Out, block: Own) -> None:
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows, out = min(BLOCK, end - row), at(y, p) + row
-            product(block, at(w, row), at(x, p), rows, lanes(x), len(x), False)
+            project_block(block, at(w, row), x, p, rows, grid)
             for r in range(0, rows, 2):
                 out[r] = block[r], block[r + 1]
 
@@ -57,7 +66,7 @@ def project_rotate(task: int, grid: Grid, w: In, x: In, y: Out, block: Own, angl
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows, out, c = min(BLOCK, end - row), at(y, p) + row, row % len(angles)
-            product(block, at(w, row), at(x, p), rows, lanes(x), len(x), False)
+            project_block(block, at(w, row), x, p, rows, grid)
             for r in range(0, rows, 2):
                 a, b = block[r], block[r + 1]
                 if row + r < rotated:
@@ -77,9 +86,9 @@ def project_activate(
             rows, out = min(BLOCK, end - row), at(y, p) + row
             by_gate = at(slopes, p) + row * (1 + gated)
             by_up = by_gate + rows
-            product(gate, at(w, row), at(x, p), rows, lanes(x), len(x), False)
+            project_block(gate, at(w, row), x, p, rows, grid)
             if gated:
-                product(up, at(w, len(y) + row), at(x, p), rows, lanes(x), len(x), False)
+                project_block(up, at(w, len(y) + row), x, p, rows, grid)
             for r in range(0, rows, 2):
                 a, da = activate(y, gate[r], gelu)
                 b, db = activate(y, gate[r + 1], gelu)
@@ -99,7 +108,7 @@ def project_times_slopes(task: int, grid: Grid, w: In, x: In, y: Out, slopes: In
         for row in range(first, end, BLOCK):
             rows = min(BLOCK, end - row)
             slope, halves = at(slopes, p) + row * (len(y) // hidden), len(y) // hidden
-            product(block, at(w, row), at(x, p), rows, lanes(x), len(x), False)
+            project_block(block, at(w, row), x, p, rows, grid)
             for half in range(halves):
                 out = at(y, p) + half * hidden + row
                 for r in range(0, rows, 2):
@@ -116,7 +125,7 @@ class Projections(Gradients):
         groups = min(x.count, self.threads * ceil_div(TASKS_PER_THREAD, chunks))
         chunk = ceil_div(blocks, max(chunks, ceil_div(wanted, groups))) * BLOCK
         group = max(1, x.count // groups)
-        return ceil_div(x.count, group) * ceil_div(rows, chunk), (x.count, rows, group, chunk)
+        return ceil_div(x.count, group) * ceil_div(rows, chunk), (x.count, rows, group, chunk, x.shape[1])
 
     def multiply(self, w: Tensor, x: Tensor, y: Tensor) -> Tensor:
         tasks, grid = self.grid(x, y.width)
