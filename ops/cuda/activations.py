@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ops.cuda.launch import begin, product_grid, product_tile
-from ops.cuda.products import add_outer_products, corner, dot, tiled
+from ops.cuda.products import add_outer_products, corner, dot, open_blocks, tiled
 from ops.cuda.rows import INTERPRETED, LOG2_E, matrix, pitch
 from ops.cuda.weights import Weight
 from ops.interface import Activation
@@ -58,6 +58,7 @@ def linear_activation(up: Weight, x: Tensor, kind: Activation, keep: bool) -> tu
 @triton.jit(do_not_specialize=["T"])
 def linear_activation_kernel(x, up, hidden, gate, T, H: tl.constexpr, D: tl.constexpr, KIND: tl.constexpr):
     """A tile of the product holds N gates beside their N up projections."""
+    x, up, hidden = open_blocks(x), open_blocks(up), open_blocks(hidden)
     M: tl.constexpr = x.block_shape[0]
     K: tl.constexpr = x.block_shape[1]
     PARTS: tl.constexpr = up.block_shape[0]
@@ -73,7 +74,7 @@ def linear_activation_kernel(x, up, hidden, gate, T, H: tl.constexpr, D: tl.cons
             g, u = left_and_right(total)
         g = tl.where(tl.abs(g) < NEAR_ZERO, NEAR_ZERO, g)
         if gate is not None:
-            gate.store([row, column], g.to(gate.dtype))
+            open_blocks(gate).store([row, column], g.to(x.dtype))
         hidden.store([row, column], (g * sigmoid_and_slope(g, KIND)[0] * u).to(hidden.dtype))
 
 
@@ -94,6 +95,7 @@ def activation_backward_kernel(
     dy, down, hidden, gate, dgate, dup, T, H: tl.constexpr, D: tl.constexpr, KIND: tl.constexpr
 ):
     """The tile is finished half at a time, so that two programs fit in a multiprocessor's registers."""
+    dy, down, dgate, dup = open_blocks(dy), open_blocks(down), open_blocks(dgate), open_blocks(dup)
     M: tl.constexpr = dy.block_shape[0]
     N: tl.constexpr = down.block_shape[1]
     row, column = corner(begin(), H, M, N)

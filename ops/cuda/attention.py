@@ -7,15 +7,15 @@ rotation before it stores.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ops.cuda.launch import attention_tile, begin, begin_from_last, early
-from ops.cuda.products import dot, tiled
+from ops.cuda.products import dot, open_blocks, tiled
 from ops.cuda.rope import frequencies, rotate
 from ops.cuda.rows import LOG2_E, matrix, padded, pitch
 from ops.interface import Layout
@@ -39,7 +39,7 @@ def filled_by_head(x: Tensor, places: Layout) -> Iterator[Tensor]:
         x.copy_(split[..., :size].reshape(x.shape))
 
 
-def blocks(x: Tensor, positions: int) -> TensorDescriptor:
+def blocks(x: Tensor, positions: int) -> Any:
     return tiled(x.transpose(1, 2), 1, 1, positions, padded(x.shape[3], 16))
 
 
@@ -99,6 +99,7 @@ def attention_kernel(
     SCALE: tl.constexpr,
 ):
     program = begin_from_last()
+    queries, keys_values, y = open_blocks(queries), open_blocks(keys_values), open_blocks(y)
     M: tl.constexpr = queries.block_shape[2]
     N: tl.constexpr = keys_values.block_shape[2]
     count = tl.cdiv(S, M)
@@ -174,6 +175,7 @@ def attention_backward_kernel(
     S, QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
     """A program owns M positions of a head: as queries they meet the earlier keys, and as keys the later queries."""
+    qkv_blocks, dy_blocks, dqkv = open_blocks(qkv_blocks), open_blocks(dy_blocks), open_blocks(dqkv)
     M: tl.constexpr = dqkv.block_shape[2]
     N: tl.constexpr = qkv_blocks.block_shape[2]
     GROUP: tl.constexpr = QUERY // KV

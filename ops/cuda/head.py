@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ops.cuda.launch import begin, over_rows, product_grid, product_tile
-from ops.cuda.products import add_outer_products, product, tile_product, tiled
+from ops.cuda.products import add_outer_products, open_blocks, product, tile_product, tiled
 from ops.cuda.rows import LOG2_E, block_rows, load, matrix, row_sum, store
 from ops.cuda.weights import Weight
 
@@ -89,6 +89,7 @@ def exponentials(
 
 @triton.jit
 def exponentials_kernel(x, head, e, shifts, sums, leaders, shared, T, V: tl.constexpr, D: tl.constexpr):
+    x, head = open_blocks(x), open_blocks(head)
     M: tl.constexpr = x.block_shape[0]
     N: tl.constexpr = head.block_shape[0]
     TILES: tl.constexpr = BAND * ((V + N - 1) // N)
@@ -108,7 +109,7 @@ def exponentials_kernel(x, head, e, shifts, sums, leaders, shared, T, V: tl.cons
     shift = tl.floor(tl.max(z, 1) * (LOG2_E / STEP) + 0.5) * STEP
     powers = tl.exp2(z * LOG2_E - shift[:, None])
     if e is not None:
-        e.store([row, column], powers.to(e.dtype))
+        open_blocks(e).store([row, column], powers.to(x.dtype))
     tl.store(shifts + at, shift, token < T)
     tl.store(sums + at, tl.sum(powers, 1), token < T)
 

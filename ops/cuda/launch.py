@@ -9,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+EARLY = True  # see `early`; a profile turns it off, lest waiting count as work
+
 
 class Tile(NamedTuple):
     """A program's share of a product, [m, n], summed k at a time."""
@@ -54,7 +56,7 @@ def properties(place: torch.device) -> tuple[bool, int]:
 
 def early(x: Tensor) -> dict[str, Any]:
     """On Hopper a kernel is set up while the one before it ends. So each that is launched from here must `begin`."""
-    return {"launch_pdl": properties(x.device)[0]}
+    return {"launch_pdl": EARLY and properties(x.device)[0]}
 
 
 @triton.jit
@@ -95,7 +97,7 @@ def attention_tile(kernel: str, x: Tensor, length: int, size: int) -> Tile:
         return Tile(32, 32, 0, 4, 1) if size <= 64 else Tile(16, 16, 0, 4, 1)
     if size > 64:
         return Tile(64, 32, 0, 4, 2)
-    return ATTENTION[kernel][length > 512] if hopper else Tile(64, 64, 0, 4, 2)
+    return ATTENTION[kernel][length > 512] if hopper else Tile(64, 32, 0, 4, 2)
 
 
 def over_rows(kernel: str, x: Tensor, width: int) -> tuple[tuple[int], dict[str, Any]]:

@@ -1,11 +1,14 @@
 """Matrix products: cuBLAS for the plain ones, and a tile loop for the kernels that finish a product themselves."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ops.cuda.launch import properties
 from ops.cuda.rows import matrix
 from ops.cuda.weights import Weight
 
@@ -35,9 +38,27 @@ def add_outer_products(weight: Weight, dy: Tensor, x: Tensor, heavy: bool = True
         product(dy.T, x, weight.padded("gradient")[: dy.shape[1]], add=not weight.is_first_term())
 
 
-def tiled(x: Tensor, *block: int) -> TensorDescriptor:
-    """Kernels move x a block at a time. Beyond its edges they read zeros and write nothing."""
-    return TensorDescriptor.from_tensor(x, list(block))
+def tiled(x: Tensor, *block: int) -> Any:
+    """x, for a kernel to `open_blocks` and move a block at a time. Beyond its edges it reads zeros, and writes nothing.
+
+    Without Hopper's copy engine Triton falls back on plain loads, which are wide only if it knows the strides.
+    """
+    if properties(x.device)[0]:
+        return TensorDescriptor.from_tensor(x, list(block))
+    return (
+        x,
+        (*x.shape[:-1], tl.constexpr(x.shape[-1])),
+        (*x.stride()[:-1], tl.constexpr(1)),
+        tuple(map(tl.constexpr, block)),
+    )
+
+
+@triton.jit
+def open_blocks(x):
+    if isinstance(x, tl.tensor_descriptor):
+        return x
+    else:
+        return tl.make_tensor_descriptor(x[0], x[1], x[2], x[3])
 
 
 @triton.jit

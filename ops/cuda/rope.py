@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ops.cuda.launch import begin, product_grid, product_tile
-from ops.cuda.products import corner, tile_product, tiled
+from ops.cuda.products import corner, open_blocks, tile_product, tiled
 from ops.cuda.rows import INTERPRETED, matrix
 from ops.cuda.weights import Weight
 from ops.interface import Heads, Layout
@@ -60,6 +60,7 @@ def linear_rope(weight: Weight, x: Tensor, places: Layout) -> Tensor:
 def linear_rope_kernel(
     x, weight, qkv, frequencies, past, S, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROTATED: tl.constexpr
 ):
+    x, weight, qkv = open_blocks(x), open_blocks(weight), open_blocks(qkv)
     M: tl.constexpr = qkv.block_shape[0]
     N: tl.constexpr = qkv.block_shape[1]
     row, column = corner(begin(), OUTPUTS, M, N)

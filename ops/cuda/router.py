@@ -19,7 +19,7 @@ RUN, CHANNELS = 512, 64  # of the streams, in one program's share of the weight'
 def piece(x, token, T, s, p, N: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr):
     """The addresses of piece p of stream s in some rows of x [T, N·D], and which of them exist."""
     channel = p * WIDTH + tl.arange(0, WIDTH)[None, :]
-    return x + tl.cast(token, tl.int64) * pitch(N * D) + s * D + channel, (token < T) & (channel < D)
+    return x + token.to(tl.int64) * pitch(N * D) + s * D + channel, (token < T) & (channel < D)
 
 
 @triton.jit
@@ -195,7 +195,7 @@ def route_backward_kernel(
                 at, inside = piece(dstreams, token, T, s, p, N, D, WIDTH)
                 tl.store(at, results[p * N + s], inside)
     for p in tl.static_range(PIECES):
-        part, exists = piece(dgain_parts, tl.program_id(0), tl.num_programs(0), 0, p, 1, D, WIDTH)
+        part, exists = piece(dgain_parts, block_rows(tl.program_id(0), 1), tl.num_programs(0), 0, p, 1, D, WIDTH)
         tl.store(part, tl.sum(dgain[p], 0, keep_dims=True), exists)
 
 

@@ -97,4 +97,5 @@ def add_parts_kernel(
     for first in range(0, count, PARTS):
         part = (first + tl.arange(0, PARTS))[:, None]
         total += tl.load(parts + part * size + at[None, :], (part < count) & inside[None, :], 0.0)
-    tl.store(gradient + at, tl.load(gradient + at, inside & (overwrite == 0), 0.0) + tl.sum(total, 0), inside)
+    earlier = tl.where(overwrite == 0, tl.load(gradient + at, inside), 0.0)
+    tl.store(gradient + at, earlier + tl.sum(total, 0), inside)
