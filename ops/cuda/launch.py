@@ -40,9 +40,16 @@ ATTENTION = {
     "backward": (Tile(64, 32, 0, 4, 3, registers=128),) * 2,
 }
 # For kernels over whole rows: the values in a tile, the warps, and the resident programs.
-ROWS = {"plain": (2048, 4, 0), "norm_backward": (2048, 4, 4), "merge": (1024, 4, 0), "merge_backward": (512, 1, 0)}
-# For the router: the most pieces that a thread holds of all streams, the warps, and the resident programs.
-PIECES = {"route": (24, 4, 0), "route_backward": (24, 2, 4)}
+ROWS = {
+    "plain": (2048, 4, 0),
+    "norm_backward": (2048, 4, 4),
+    "sparse_norm_backward": (1024, 2, 6),
+    "merge": (1024, 4, 0),
+    "merge_backward": (512, 1, 0),
+}
+# For the router: the warps, and the resident programs.
+PIECES = {"route": (4, 0), "route_backward": (2, 4)}
+ROUTER_LOADS = 192  # of the router's weight, unrolled in one kernel; the time to compile it grows steeply with them
 
 
 @cache
@@ -111,7 +118,7 @@ def over_rows(kernel: str, x: Tensor, width: int) -> tuple[tuple[int], dict[str,
 
 def over_pieces(kernel: str, x: Tensor, width: int, streams: int) -> tuple[tuple[int], dict[str, Any]]:
     """The same for rows that are cut into pieces of WIDTH channels. A thread holds four values of each piece."""
-    pieces, warps, resident = PIECES[kernel]
+    (warps, resident), pieces = PIECES[kernel], ROUTER_LOADS // (streams * (streams + 2))
     piece = max(32, triton.next_power_of_2(triton.cdiv(width * streams, pieces)))
     warps = min(16, max(warps, piece // 128))
     rows = max(1, warps * 128 // piece)

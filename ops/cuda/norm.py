@@ -11,8 +11,6 @@ from ops.cuda.rows import Halves, block_rows, load, load_vector, matrix, padded,
 from ops.cuda.weights import Weight
 from ops.interface import Dropout, Gradient, Sum
 
-STAGES = 1
-
 
 def any_term(terms: Sum) -> Tensor:
     """A matrix of the sum's shape."""
@@ -61,10 +59,22 @@ def add_norm_backward(
         dsum = Halves(dy, dx.low if isinstance(dx, Halves) else matrix(x, width, torch.int16))
     else:
         dsum = dx if isinstance(dx, Tensor) else matrix(x, width)
-    grid, options = over_rows("norm_backward", x, width)
+    sparse = 3 * width < 2 * padded(width) <= 1024  # the tiles hold too little to keep memory busy, unless loaded ahead
+    grid, options = over_rows("sparse_norm_backward" if sparse else "norm_backward", x, width)
     parts = x.new_empty(*grid, pitch(width))
     add_norm_backward_kernel[grid](
-        dnormed, dx, x, gain.value, mask(dropout), dsum, None if halved else dy, parts, eps, len(x), STAGES, **options
+        dnormed,
+        dx,
+        x,
+        gain.value,
+        mask(dropout),
+        dsum,
+        None if halved else dy,
+        parts,
+        eps,
+        len(x),
+        3 if sparse else 1,
+        **options,
     )
     with gain.summing(parts):
         gain.add_parts(parts)

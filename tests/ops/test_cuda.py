@@ -6,7 +6,8 @@ import pytest
 from configs.errors import UserError
 from ops.devices import has_gpu
 from ops.interface import Spec
-from tests.ops.harness import DEVICES, Rig, assert_close
+from tests.ops import test_residual
+from tests.ops.harness import DEVICES, LARGE, Rig, assert_close
 from tests.ops.test_head import check_loss, problem
 
 kernels = pytest.mark.skipif("cuda" not in DEVICES, reason="needs PLAIT_TEST_DEVICES=cuda")
@@ -56,6 +57,12 @@ def test_the_residuals_gradient_stays_fp32_from_norm_to_norm():
     for _ in range(2):
         passed = rig.ops.add_norm_backward(rig.operand(np.zeros((10, 70))), passed, x, gain, 1e-5, None).x
     np.testing.assert_array_max_ulp(rig.ops.numpy(passed), rig.host(dx).astype(np.float32), 1)
+
+
+@kernels
+def test_a_width_that_fills_little_of_its_tile():
+    rig = Rig("cuda", "bf16")
+    test_residual.test_add_norm_backward(rig, rig.ops, 288, 4001 if LARGE else 41, skip=True, p=0)
 
 
 @gpu
