@@ -136,7 +136,7 @@ def optimise(module: llvm.ModuleRef, name: str, machine: llvm.TargetMachine) -> 
         if not defined.is_declaration and defined.name != name:
             defined.linkage = "internal"
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False  # kernels are vectors
+    tuning.loop_vectorization = tuning.slp_vectorization = False  # kernels are vectors
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     return module

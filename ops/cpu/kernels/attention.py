@@ -15,12 +15,13 @@ from ops.cpu.kernels.layouts import flip, to_columns, to_rows
 from ops.cpu.kernels.residual import Residual
 from ops.cpu.language import In, Out, Own, Pointer, Vec, helper
 from ops.cpu.matrices import product, transpose
-from ops.cpu.processor import PANEL
+from ops.cpu.processor import AMX, PANEL
 from ops.cpu.tensors import Scratch, Tensor, ceil_div, flat_array, from_array, matrix, panels, round_up, scratch_matrix
 from ops.cpu.vector import at, flat, lanes, select, splat, store_run
 from ops.interface import Heads, Layout
 
 KEYS = 64
+ALIGN = 16 if AMX else 4  # of the first key that a panel looks at
 FEW_TOKENS = PANEL // 6  # below this, a token at a time is quicker than a mostly empty panel
 
 Sizes: TypeAlias = tuple[int, int, int]  # query heads, key/value heads, head size
@@ -85,7 +86,7 @@ def attend(
     p, head = task // heads, task % heads
     kv_head, scale, seen = head * kv_heads // heads, 1 / math.sqrt(size), at(seen, p)
     first, end, _, _ = slots_seen(seen)
-    first -= first % (16 if lanes(y) > 1 else 2)
+    first -= first % (ALIGN if lanes(y) > 1 else 2)
     largest, total = splat(y, -1e30), splat(y, 0.0)
     for start in range(first, end, len(scores)):
         count = min(len(scores), end + end % 2 - start)
@@ -144,7 +145,7 @@ def attend_backward(
         to_rows(key_rows + (t - earliest), at(qkv, t // PANEL) + key_channel, size)
         to_columns(at(values, t - earliest), at(qkv, t // PANEL) + value_channel, size)
     for p in range(begin // PANEL, tokens // PANEL):
-        first, own = slots_seen(at(seen, p))[0] // KEYS * KEYS, p * PANEL < end
+        first, own = slots_seen(at(seen, p))[0] // ALIGN * ALIGN, p * PANEL < end
         if first >= end:
             break
         for head in range(kv_head * group, (kv_head + 1) * group):
@@ -155,8 +156,9 @@ def attend_backward(
             for c in range(0, size, PANEL):
                 flip(at(flipped_q, c // PANEL), q + c, min(PANEL, size - c), square)
                 flip(at(flipped_dy, c // PANEL), dmixed + c, min(PANEL, size - c), square)
-            for start in range(first if own else max(first, begin), min(end, (p + 1) * PANEL), KEYS):
-                count = min(KEYS, (p + 1) * PANEL - start)
+            for edge in range(max(first // KEYS * KEYS, 0 if own else begin), min(end, (p + 1) * PANEL), KEYS):
+                start = max(edge, first)
+                count = min(edge + KEYS, (p + 1) * PANEL) - start
                 product(scores, at(keys, start - earliest), q, count, PANEL, size, False)
                 product(dweights, at(values, start - earliest), dmixed, count, PANEL, size, False)
                 hide(scores, at(seen, p), start, count)

@@ -9,7 +9,7 @@ from ops.cpu.language import ITEM_BYTES, In, Out, Own
 from ops.cpu.matrices import product
 from ops.cpu.processor import AMX, BLOCK, PANEL
 from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, new_tensor, round_up, scratch_matrix
-from ops.cpu.vector import at, load_run, store_run
+from ops.cpu.vector import at, load_run, prefetch, store_run
 
 SPAN = 512 if AMX else 256  # tokens summed at a time
 TURNED_BYTES = 512 << 10 if AMX else 320 << 10  # of x, which stays in the second cache while the rows go by
@@ -44,6 +44,7 @@ def sum_rows(task: int, partial: In, total: Out, rows: int, count: int, accumula
     for i in range(task * SUMMED, min((task + 1) * SUMMED, count), PANEL):
         value = load_run(total, i, count - i if accumulate else 0)
         for row in range(rows):
+            prefetch(at(partial, row), i + 8 * PANEL)
             value += load_run(at(partial, row), i, count - i)
         store_run(total, i, value, count - i)
 
@@ -58,7 +59,8 @@ def divide(sizes: tuple[int, int, int], threads: int, item_bytes: int) -> tuple[
     def cost(piece: tuple[int, int, int]) -> float:
         t, r, c = map(min, piece, sizes)
         rounds = ceil_div(ceil_div(tokens, t) * ceil_div(rows, r) * ceil_div(columns, c), threads)
-        moved = t * (r + c) * item_bytes + r * c * (12 if t < tokens else 0)
+        # A thread's own tokens are nearer than the others', but its share of the sum has to be added up.
+        moved = t * (r + c) * item_bytes + (4 * r * c if t < tokens else t * (r + c) * item_bytes)
         return rounds * (t * r * c + moved * products_per_byte)
 
     counts = [count for count in range(1, threads + 1) if threads % count == 0]
