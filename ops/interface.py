@@ -118,6 +118,7 @@ class Timing(NamedTuple):
     name: str
     seconds: float
     share: float
+    peak: float  # FLOP or bytes in a second
     limit: Literal["arithmetic", "memory"]
 
 

@@ -10,6 +10,7 @@ from configs import loader
 from configs.schema import Config
 
 SECONDS = 2.0  # of timing, and as long again of profiling
+UNITS = {"arithmetic": "GFLOP/s", "memory": "GB/s"}
 CHARACTERS = {"char": 96, "byte": 257}  # stand-ins for the vocabularies that `vocab_size` does not set
 
 
@@ -60,7 +61,10 @@ def measure(config: Config) -> dict[str, Any]:
         "peak_mib": ops.peak_memory() / 2**20,
     }
     timings = ops.profile(lambda: run(steps))
-    ranked = [{"op": t.name, "ms": 1e3 * t.seconds / steps, "share": t.share, "limit": t.limit} for t in timings]
+    ranked = [
+        {"op": t.name, "ms": 1e3 * t.seconds / steps, "share": t.share, "peak": t.peak, "limit": t.limit}
+        for t in timings
+    ]
     return found | {"ops": ranked}
 
 
@@ -72,6 +76,8 @@ def report(found: dict[str, Any]) -> str:
         ),
     ]
     if found["ops"]:
+        peaks = {op["limit"]: f"{op['peak'] / 1e9:,.0f} {UNITS[op['limit']]}" for op in found["ops"]}
+        lines.append(f"This machine's peaks: {', '.join(peaks.values())}")
         lines.append(f"\n{'op':24}{'ms':>9}  share of the measured peak")
         lines += ["{op:24}{ms:9.3f}  {share:4.0%} {limit}".format_map(op) for op in found["ops"]]
     return "\n".join(lines)

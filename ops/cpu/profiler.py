@@ -69,9 +69,9 @@ def profile(ops: Recorder, run: Callable[[], object]) -> list[Timing]:
         program.spent[:] = 0
     arithmetic, memory = peaks(ops)
     timings = [
-        Timing(name, seconds, flops / arithmetic / seconds, "arithmetic")
+        Timing(name, seconds, flops / arithmetic / seconds, arithmetic, "arithmetic")
         if flops / arithmetic > moved / memory / 4
-        else Timing(name, seconds, moved / memory / seconds, "memory")
+        else Timing(name, seconds, moved / memory / seconds, memory, "memory")
         for name, (seconds, flops, moved) in totals.items()
     ]
     return sorted(timings, key=lambda timing: -timing.seconds)
