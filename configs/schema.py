@@ -115,10 +115,10 @@ class TrainConfig(Section):
 
 class OptimConfig(Section):
     name: Literal["adamw", "muon"] = key("adamw", "muon is Muon for the blocks' matrices and AdamW for the rest")
-    lr: NonNegative = key(1e-3, "the peak learning rate")
+    lr: NonNegative = key(lambda: 1e-3, "the peak learning rate (default: by the optimizer and the width)")
     betas: Fractions = key((0.9, 0.95), "AdamW's decay rates for the mean and the variance")
     eps: Positive = key(1e-8, "added to the root of AdamW's variance")
-    momentum: Fraction = key(0.95, "Muon's momentum")
+    momentum: Fraction = key(0.9, "Muon's momentum")
     weight_decay: NonNegative = key(0.1, "decay of the matrices, embeddings included")
     clip: NonNegative = key(1.0, "the largest gradient norm; 0 turns clipping off")
     schedule: Literal["cosine", "linear", "wsd", "constant"] = key("cosine", "how the rate falls after the warm-up")

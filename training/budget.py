@@ -1,4 +1,4 @@
-"""The rule behind --minutes: from the corpus's size and the arithmetic that fits in the time, to the keys left unset.
+"""The rule behind --minutes and the defaults: from the corpus's size and the arithmetic at hand, to the unset keys.
 
 docs/training.md explains it. Everything here is a pure function.
 """
@@ -9,42 +9,59 @@ from configs.keys import Values
 from configs.schema import Config, ModelConfig
 from model.transformer import depth
 
-# The vocabulary is about the root of the characters that the run can read.
-VOCABULARY_SCALE = 1.0
+# A run with no length plans for about a minute on two cores, or less if the corpus is small.
+DEFAULT_FLOPS = 4e13
+DEFAULT_FLOPS_PER_TOKEN_SQUARED = 500
+
+# The vocabulary grows as the fourth root of the characters that the run can read.
+VOCABULARY_SCALE = 70
 VOCABULARY_RANGE = (512, 32768)
 FLOPS_PER_CHARACTER = 2e6
 
 # The model is the one on this ladder that gets nearest to so many tokens for each parameter.
 WIDTHS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
-TOKENS_PER_PARAMETER = 20
-PARAMETERS_PER_DISTINCT_TOKEN = 4  # at most, since a larger model would learn the corpus by heart
+TOKENS_PER_PARAMETER = 6
+PARAMETERS_PER_DISTINCT_TOKEN = 10  # at most, since a larger model would learn the corpus by heart
 FEWEST_LAYERS = 2
 WIDTH_PER_LAYER = 64
 WIDE = 256  # from here on, heads have 64 channels instead of 32
 
-# The context grows as the cube root of the tokens trained on, and the batch as their square root.
-CONTEXT_SCALE = 0.5
+# The context grows as the cube root of the tokens trained on (two epochs at most), and the batch as their square root.
+CONTEXT_SCALE = 2.0
 CONTEXT_RANGE = (64, 1024)
-BATCH_SCALE = 0.6
+BATCH_SCALE = 1.1
 BATCH_TOKENS_RANGE = (512, 1 << 17)
 
 OPTIMIZER = "muon"
-LR_AT_128 = {"muon": 8e-3, "adamw": 4e-3}  # falls as the root of the width
+LR_AT_128 = {"muon": 8e-3, "adamw": 3e-3}  # falls as the root of the width
 WARMUP_SHARE = 0.02
 
-# Data that is seen many times calls for dropout, and for a weight decay that forgets within a few epochs.
-FRESH_EPOCHS = 4
+# Data that is seen many times calls for dropout, and for a weight decay that forgets within an epoch or two.
+FRESH_EPOCHS = 7
 DROPOUT_PER_DOUBLING = 0.05
-MOST_DROPOUT = 0.3
-MEMORY_EPOCHS = 8
-WEIGHT_DECAY_RANGE = (0.1, 2.0)
+MOST_DROPOUT = 0.25
+MEMORY_EPOCHS = 1.5
+WEIGHT_DECAY_RANGE = (0.1, 1.0)
+
+
+def applies(given: Values) -> bool:
+    """To a new model whose length is not given in steps or epochs."""
+    return not given.keys() & {"init", "train.steps", "train.epochs"}
+
+
+def default_flops(distinct: int) -> float:
+    return min(DEFAULT_FLOPS, DEFAULT_FLOPS_PER_TOKEN_SQUARED * distinct**2)
+
+
+def learning_rate(config: Config) -> float:
+    return float(f"{LR_AT_128[config.optim.name] * (128 / config.model.dim) ** 0.5:.2g}")
 
 
 def choose_vocabulary(given: Values, characters: int, flops: float) -> Values:
     if "data.vocab_size" in given or given.get("data.tokenizer", "bpe") not in ("bpe", "sentencepiece"):
         return {}
     readable = min(characters, flops / FLOPS_PER_CHARACTER)
-    return {"data.vocab_size": power_of_two(VOCABULARY_SCALE * readable**0.5, *VOCABULARY_RANGE)}
+    return {"data.vocab_size": power_of_two(VOCABULARY_SCALE * readable**0.25, *VOCABULARY_RANGE)}
 
 
 def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
@@ -57,13 +74,13 @@ def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
 
     chosen = min((shape_at(width, given) for width in WIDTHS), key=misfit)
     tokens = flops / flops_per_token(Config.of(chosen, given).model, rows)
-    context = power_of_two(CONTEXT_SCALE * tokens ** (1 / 3), *CONTEXT_RANGE)
+    context = power_of_two(CONTEXT_SCALE * min(tokens, 2 * distinct) ** (1 / 3), *CONTEXT_RANGE)
     chosen |= {"model.seq_len": min(context, max(distinct - 1, 1)), "optim.name": OPTIMIZER, "optim.schedule": "wsd"}
 
     config = Config.of(chosen, given)
     batch_tokens = power_of_two(BATCH_SCALE * tokens**0.5, *BATCH_TOKENS_RANGE)
     chosen["train.batch_size"] = max(1, batch_tokens // (config.model.seq_len * config.train.accumulate))
-    chosen["optim.lr"] = float(f"{LR_AT_128[config.optim.name] * (128 / config.model.dim) ** 0.5:.2g}")
+    chosen["optim.lr"] = learning_rate(config)
 
     config = Config.of(chosen, given)
     doublings = max(0.0, math.log2(tokens / distinct / FRESH_EPOCHS))

@@ -9,8 +9,7 @@ from model.files.checkpoint import Checkpoint
 from training.budget import clamp, step_tokens
 from training.schedule import final_rate
 
-DEFAULT_EPOCHS = 8
-DEFAULT_STEPS_RANGE = (100, 1000)
+FEWEST_DEFAULT_STEPS = 100
 MOST_WARMUP_SHARE = 0.1  # of the steps, unless optim.warmup is set
 
 FINE_TUNING: Values = {"train.epochs": 1, "optim.schedule": "linear", "optim.warmup": 10, "optim.weight_decay": 0.0}
@@ -66,17 +65,11 @@ def differences(saved: Values, given: Values, names: list[str]) -> str:
     return " and ".join(f"{name} is {saved[name]} there, not {given[name]}" for name in changed)
 
 
-def steps_in(config: Config, epochs: float, windows: int) -> int:
-    return math.ceil(epochs * windows / (config.train.batch_size * config.train.accumulate))
-
-
-def length(config: Config, windows: int) -> int:
-    """In steps, for a run that is not timed."""
-    if config.train.steps is not None:
+def length(config: Config, windows: int) -> int | None:
+    """In steps, if the config gives steps or epochs."""
+    if config.train.epochs is None:
         return config.train.steps
-    if config.train.epochs is not None:
-        return steps_in(config, config.train.epochs, windows)
-    return int(clamp(steps_in(config, DEFAULT_EPOCHS, windows), *DEFAULT_STEPS_RANGE))
+    return math.ceil(config.train.epochs * windows / (config.train.batch_size * config.train.accumulate))
 
 
 def resolved(config: Config, given: Values, steps: int, parameters: int, held_out_tokens: int) -> Config:

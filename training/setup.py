@@ -43,26 +43,28 @@ def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: b
     ops, machine = open_hardware(config, ranks)
 
     chosen: Values = {}
-    allowance = flops = 0.0
-    if config.train.minutes:
+    allowance, flops, timed = 0.0, budget.DEFAULT_FLOPS, config.train.minutes
+    if timed:
         speed = ranks.broadcast(measure_speed(ops, machine["threads"]))
-        allowance, flops = -speed.spent, 60 * config.train.minutes * speed.flops * ranks.count
-        if not source:
-            chosen = budget.choose_vocabulary(given, ranks.leader_first(lambda: corpora.size(config.data)), flops)
+        allowance, flops = -speed.spent, 60 * timed * speed.flops * ranks.count
+    if budget.applies(given):
+        chosen = budget.choose_vocabulary(given, ranks.leader_first(lambda: corpora.size(config.data)), flops)
     corpus = prepare(Config.of(base, chosen, given), source, ranks)
     rows = corpus.vocabulary.rows
     chosen |= from_data(corpus, source, given)
-    if flops and not source:
+    if budget.applies(given):
+        flops = flops if timed else budget.default_flops(len(corpus.train))
         chosen |= budget.choose(chosen | given, len(corpus.train), rows, flops)
+    elif "optim.lr" not in base | given:
+        chosen["optim.lr"] = budget.learning_rate(config)
     config = Config.of(base, chosen, given, machine)
     check_memory(ops, config, rows, ranks)
 
     batches = training_batches(config, corpus)
     steps = defaults.length(config, batches.count)
-    if flops:
-        steps = max(
-            round(flops / budget.flops_per_token(config.model, rows) / budget.step_tokens(config)), FEWEST_STEPS
-        )
+    if steps is None:
+        fitting = round(flops / budget.flops_per_token(config.model, rows) / budget.step_tokens(config))
+        steps = max(fitting, FEWEST_STEPS if timed else defaults.FEWEST_DEFAULT_STEPS)
     held_out = len(corpus.held_out or ())
     config = defaults.resolved(config, chosen | given, steps, parameters.count(config.model, rows), held_out)
     progress = Progress(corpus.fingerprint, asked, minutes=given.get("train.minutes"), allowance=allowance)
@@ -152,7 +154,7 @@ def origin(given: Values, ranks: Ranks) -> tuple[Checkpoint | None, Values]:
     if given.get("init"):
         source = ranks.leader_first(lambda: open_model(given["init"]))
         return source, defaults.fine_tuning(source, given)
-    return None, budget.shape_at(budget.WIDE, given) if "train.minutes" in given else {}
+    return None, budget.shape_at(budget.WIDE, given) if budget.applies(given) else {}
 
 
 def initialise(weights: Parameters, vocabulary: Vocabulary, seed: int) -> None:
@@ -171,7 +173,7 @@ def from_data(corpus: Corpus, source: Checkpoint | None, given: Values) -> Value
         length = corpus.natural_seq_len(min(source.config.model.seq_len, defaults.FINE_TUNING_CONTEXT))
         sequences = defaults.FINE_TUNING_BATCH_TOKENS // given.get("model.seq_len", length)
         found = {"model.seq_len": length, "train.batch_size": max(1, sequences)}
-    elif "train.minutes" in given and isinstance(corpus.train, Records) and not corpus.train.divisible.all():
+    elif budget.applies(given) and isinstance(corpus.train, Records) and not corpus.train.divisible.all():
         found = {"model.seq_len": corpus.natural_seq_len(budget.CONTEXT_RANGE[1])}
     return {name: value for name, value in found.items() if name not in given}
 
@@ -181,7 +183,7 @@ def lengthened(config: Config, given: Values, progress: Progress, windows: int) 
     asked = Config.of(config.flat(), given)
     if progress.minutes and progress.minutes == asked.train.minutes:
         return config
-    total, progress.minutes = defaults.length(asked, windows), asked.train.minutes
+    total, progress.minutes = defaults.length(asked, windows) or 0, asked.train.minutes
     if progress.minutes:
         total = math.ceil(max(progress.step, FEWEST_STEPS) * 60 * progress.minutes / progress.seconds)
         if 60 * progress.minutes <= progress.seconds:
