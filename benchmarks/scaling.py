@@ -5,8 +5,6 @@ gradients and weights and on the optimizer, taken from a run with almost no toke
 """
 
 import argparse
-import itertools
-import json
 import os
 import statistics
 import sys
@@ -17,24 +15,17 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.shapes import Shape, parse_shape
-from benchmarks.training import PLAIT, run
+from benchmarks.training import run, time_plait
 
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 MACHINES = 64
 BUCKET_BYTES = 1 << 19  # as in training/mpi.py, which starts MPI if it is imported
 
 
-def time_plait(shape: Shape, precision: str, ranks: int, steps: int) -> float:
-    """The median seconds of a step, from metrics.jsonl."""
-    with tempfile.TemporaryDirectory() as folder:
-        tokens, out = Path(folder, "tokens.npy"), Path(folder, "run")
-        np.save(tokens, np.random.default_rng(0).integers(shape.vocab, size=1_000_000, dtype=np.uint16))
-        machine = ["--device", "cpu", "--precision", precision, "--threads", "1", "--optim.name", "adamw"]
-        length = ["--train.steps", str(steps + 1), "--train.log_every", "1"]
-        data = ["--data", str(tokens), "--data.val_fraction", "0", "--out", str(out)]
-        run([MPIEXEC, "-n", str(ranks), *PLAIT, "train", *shape.flags(), *machine, *length, *data])
-        seconds = [json.loads(line)["seconds"] for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return statistics.median(after - before for before, after in itertools.pairwise(seconds))
+def time_ranks(shape: Shape, precision: str, ranks: int, steps: int) -> float:
+    """The seconds of a step."""
+    machine = ["--device", "cpu", "--precision", precision, "--threads", "1"]
+    return shape.batch * shape.seq / time_plait(shape, machine, steps, [MPIEXEC, "-n", str(ranks)])["tokens_per_s"]
 
 
 def time_ddp(name: str, mode: str, ranks: int, steps: int) -> float:
@@ -98,8 +89,8 @@ def main() -> None:
     first = None
     for ranks in args.ranks:
         steps = round(args.steps * ranks**0.5)
-        both = time_plait(shape, precision, ranks, 2 * steps), time_ddp(args.shape, args.mode, ranks, steps)
-        fixed = time_plait(shape._replace(seq=1, batch=ranks), precision, ranks, 10)
+        both = time_ranks(shape, precision, ranks, 2 * steps), time_ddp(args.shape, args.mode, ranks, steps)
+        fixed = time_ranks(shape._replace(seq=1, batch=ranks), precision, ranks, 10)
         first = first or both
         pairs = zip(first, both, strict=True)
         cells = [f"{shape.batch * shape.seq / now:,.0f} | {then / now:.2f}×" for then, now in pairs]

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -35,22 +36,22 @@ def time_peer(shape: Shape, mode: str, device: str, seconds: float) -> dict[str,
     return {"peak_mib": resident} | json.loads(output)
 
 
-def metrics(flags: list[str]) -> tuple[list[dict[str, float]], float]:
+def metrics(flags: list[str], launcher: Sequence[str] = ()) -> tuple[list[dict[str, float]], float]:
     """The lines of metrics.jsonl of a run that is then deleted, and its peak resident MiB."""
     with tempfile.TemporaryDirectory() as folder:
-        _, peak = run([*PLAIT, "train", *flags, "--out", folder])
+        _, peak = run([*launcher, *PLAIT, "train", *flags, "--out", folder])
         return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()], peak
 
 
-def time_plait(shape: Shape, precision: str, device: str, steps: int) -> dict[str, float]:
+def time_plait(shape: Shape, machine: list[str], steps: int, launcher: Sequence[str] = ()) -> dict[str, float]:
     """The median speed between the lines of metrics.jsonl, on random tokens."""
-    flags = [*shape.flags(), "--device", device, "--precision", precision, "--optim.name", "adamw"]
+    flags = [*shape.flags(), *machine, "--optim.name", "adamw"]
     length = ["--train.steps", str(max(steps, 5)), "--train.log_every", str(max(1, steps // INTERVALS))]
     with tempfile.TemporaryDirectory() as folder:
         tokens = Path(folder, "tokens.npy")
         np.save(tokens, np.random.default_rng(0).integers(shape.vocab, size=2_000_000, dtype=np.uint16))
-        lines, peak = metrics([*flags, *length, "--data", str(tokens), "--data.val_fraction", "0"])
-    if device != "cpu":
+        lines, peak = metrics([*flags, *length, "--data", str(tokens), "--data.val_fraction", "0"], launcher)
+    if "cpu" not in machine:
         peak = json.loads(run([*PLAIT, "bench", *flags, "--json"])[0])["peak_mib"]
     speeds = [(b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in itertools.pairwise(lines)]
     return {"tokens_per_s": statistics.median(speeds), "peak_mib": peak}
@@ -72,7 +73,7 @@ def main() -> None:
         for _ in range(args.rounds):
             theirs += [time_peer(shape, mode, args.device, args.seconds) for mode in modes]
             steps = round(2 * args.seconds * theirs[-1]["tokens_per_s"] / (shape.batch * shape.seq))
-            ours.append(time_plait(shape, args.precision, args.device, steps))
+            ours.append(time_plait(shape, ["--device", args.device, "--precision", args.precision], steps))
         plait, peer = (max(side, key=lambda found: found["tokens_per_s"]) for side in (ours, theirs))
         print(
             f"| {shape if name.startswith('random') else name} | {plait['tokens_per_s']:,.0f} "
