@@ -63,6 +63,10 @@ def test_killed_at_any_moment_it_ends_as_if_it_had_not_been(arguments, whole, ru
     assert series(run, "seconds") == sorted(series(run, "seconds"))
 
 
+def without_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 def test_ctrl_c_sigterm_and_a_closed_terminal_all_save(arguments, whole, run, plait):
     for lines, stop, words in [(20, signal.SIGINT, [*arguments, "--out"]), (20, signal.SIGTERM, ["train", "--resume"])]:
         lines += len(metrics(run)) if run.exists() else 0
@@ -74,7 +78,7 @@ def test_ctrl_c_sigterm_and_a_closed_terminal_all_save(arguments, whole, run, pl
         assert f"after step {len(metrics(run))}," in said and f"plait train --resume {run}" in said
 
     ours, theirs = pty.openpty()
-    process = spawn("train", "--resume", run, stderr=theirs, stdout=theirs)
+    process = spawn("train", "--resume", run, stderr=theirs, stdout=theirs, preexec_fn=without_nohup)
     wait_for_lines(run, len(metrics(run)) + 20, process)
     os.close(ours), os.close(theirs)
     process.send_signal(signal.SIGHUP)
