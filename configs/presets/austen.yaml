@@ -12,9 +12,11 @@ model:
   mhc:
     streams: 2
 train:
-  steps: 1500
+  steps: 2400
   batch_size: 16
 optim:
   name: adamw
-  lr: 4e-3
+  lr: 3e-3
+  schedule: wsd
   warmup: 100
+  router_lr: 0.1
