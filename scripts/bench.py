@@ -34,10 +34,13 @@ def measure(config: Config) -> dict[str, Any]:
     from model import parameters
     from training.budget import flops_per_token
     from training.devices import choose_device
+    from training.memory import check_memory
+    from training.ranks import Ranks
     from training.step import Step
 
     rows = CHARACTERS.get(config.data.tokenizer, config.data.vocab_size)
     ops = choose_device(config.device, config.precision, config.threads)
+    check_memory(ops, config.changed({"precision": ops.precision}), rows, Ranks())
     weights = parameters.Parameters(ops, config.model, rows, trainable=True)
     weights.initialise(config.seed)
     step = Step(weights, config, Vocabulary.full(rows))
@@ -87,5 +90,8 @@ def main(argv: list[str]) -> None:
     parser = loader.config_parser("bench", __doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args(argv)
-    found = measure(Config.of(loader.given(arguments)))
+    config = Config.of(loader.given(arguments))
+    if config.init:
+        parser.error("bench loads no model. In place of init, give the model's shape: --model.dim, --model.layers, ...")
+    found = measure(config)
     print(json.dumps(found) if arguments.json else report(found))
