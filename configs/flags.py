@@ -43,7 +43,8 @@ class Parser(argparse.ArgumentParser):
             known = [action.option_strings for action in self._actions if action.help != argparse.SUPPRESS]
             self.error(f"there is no flag {flags[0]}.{suggestion(flags[0], [name for row in known for name in row])}")
         if unknown:
-            self.error(f"{unknown[0]!r} is one argument too many. Put quotes round a value that has spaces.")
+            prompt = " A prompt goes after --prompt." * ("prompt" in self.keys)
+            self.error(f"{unknown[0]!r} is one argument too many.{prompt} Put quotes round a value that has spaces.")
         typed = {name: text for name, text in vars(parsed).items() if name in self.keys}
         parsed.values = {name: self.value(name, text) for name, text in typed.items()}
         return parsed

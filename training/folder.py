@@ -89,6 +89,8 @@ def find_run(name: str) -> Path:
     path = Path(name).expanduser()
     if path.name in (LAST, CONFIG, METRICS):
         path = path.parent
+    if path.is_file():
+        raise UserError(f"{name} is a file. Give the run's folder; or, to train from a checkpoint, use --init.")
     if not any((path / file).is_file() for file in (LAST, CONFIG)):
         raise UserError(f"{name} is not a run's folder: it holds neither {LAST} nor {CONFIG}.")
     return path

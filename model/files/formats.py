@@ -67,6 +67,8 @@ def export(checkpoint: Checkpoint, out: Path, format: str, dtype: str = "f32", f
 def export_folder(checkpoint: Checkpoint, out: Path, dtype: str, force: bool) -> None:
     if out.is_file():
         raise UserError(f"{out} is a file, and a Hugging Face model is a folder. Choose another name.")
+    if out.suffix == ".safetensors" and not out.is_dir():
+        raise UserError(f"A Hugging Face model is a folder, with model.safetensors in it. Try {out.with_suffix('')}.")
     present = set(os.listdir(out)) if out.is_dir() else set()
     if present and not force:
         raise UserError(f"{out} is not empty. Choose another folder, or add --force to replace the model in it.")

@@ -15,6 +15,8 @@ def open_model(model: str) -> Checkpoint:
     """A run folder (its best checkpoint, else its last), a checkpoint file, a Hugging Face folder or a hub id."""
     path = Path(os.path.expanduser(model))
     if os.path.isfile(path):
+        if path.suffix.lower() == ".gguf":
+            raise UserError(f"plait writes GGUF but does not read it. In place of {model}, give its run's folder.")
         return Checkpoint.load(path)
     if not os.path.isdir(path):
         if os.path.isdir(path.parent):  # a slip such as runs/typo, which is no question for the hub

@@ -24,7 +24,8 @@ def trained(folder, name, text, flags):
 
 @pytest.fixture(scope="module")
 def words(tmp_path_factory):
-    flags = "--data.documents line --model.seq_len 32 --train.steps 300 --model.mhc.streams 2 --model.dropout 0.01"
+    flags = "--data.documents line --model.seq_len 32 --train.steps 900 --model.mhc.streams 2 --model.dropout 0.01"
+    flags += " --data.val_path words.txt"  # a split breaks the cycle of words, making an early checkpoint the best
     return trained(tmp_path_factory.mktemp("words"), "words.txt", "\n".join(WORDS * 50), flags)
 
 
@@ -105,3 +106,9 @@ def test_chat_answers_stops_and_outlasts_its_context(plait, talker):
 def test_info_lists_devices_and_presets(plait):
     listed = [line.split()[0] for line in plait("info").stdout.splitlines() if line.startswith("  ")]
     assert {"cpu", "metal", "cuda", "austen", "stories15m"} <= set(listed)
+
+
+def test_common_slips_are_told_the_way_out(plait, words):
+    assert "--prompt" in plait("sample", words, "It was", status=2).stderr
+    assert "--init" in plait("train", "--resume", words / "best.safetensors", status=2).stderr
+    assert "is a folder" in plait("export", words, "words.safetensors", status=2).stderr

@@ -47,7 +47,7 @@ def test_a_run_gives_its_best_checkpoint_else_its_last(tmp_path):
         ("runs/typo", "no file or folder runs/typo"),
         ("./gone", "no file or folder ./gone"),
         ("gone.safetensors", "no file or folder gone.safetensors"),
-        ("a.gguf", "not a safetensors file"),
+        ("a.gguf", "does not read it"),
     ],
 )
 def test_what_is_no_model_is_named_without_asking_the_hub(name, message, tmp_path, monkeypatch):
