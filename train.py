@@ -8,6 +8,7 @@ from configs import loader
 from configs.errors import run_command
 from configs.keys import Values
 from configs.schema import Config
+from training.budget import provisional_shape
 from training.schedule import learning_rate
 from training.signals import StopRequest
 
@@ -69,8 +70,8 @@ def main(argv: list[str]) -> None:
     given = loader.given(arguments)
     if arguments.preview and arguments.resume:
         parser.error("--preview shows the data of a new run. For an old one, give its config.yaml as CONFIG.")
-    if not (arguments.resume or given.keys() & {"init", "train.minutes"}):  # those supply keys of their own
-        Config.of(given)
+    if not (arguments.resume or "init" in given):  # those supply keys of their own
+        Config.of(provisional_shape(given), given)
     if arguments.preview:
         from training.setup import preview
 

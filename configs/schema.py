@@ -33,7 +33,7 @@ class DataConfig(Section):
     prompt: str | None = key(None, "a template for the part of a record that the loss does not count")
     completion: str | None = key(None, "a template for the part of a record that follows the prompt")
     tokenizer: str = key("bpe", "bpe, sentencepiece, char, byte, a tokenizer file or folder, or a hub id")
-    vocab_size: Count = key(2048, "the size of a trained tokenizer, or of the vocabulary of token files")
+    vocab_size: Count = key(2048, "the size of a trained tokenizer, or of the vocabulary of token files", le=1 << 22)
     compact: bool = key(True, "let the ids that the training data lacks share one row")
     encoding: str = key("utf-8", "the encoding of text files that have no byte-order mark")
 
@@ -132,7 +132,7 @@ class Hardware(Section):
 
     device: Literal["auto", "cpu", "metal", "cuda"] = key("auto", "auto takes a GPU if one passes its check")
     precision: Literal["auto", "fp32", "bf16"] = key("auto", "auto takes bf16 where the hardware makes it faster")
-    threads: Count | None = key(None, "CPU threads (default: the physical cores that this process may use)")
+    threads: Count | None = key(None, "CPU threads (default: the physical cores that this process may use)", le=1024)
 
 
 class YamlOnly(Section):

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from tests.cli import run_plait
 from tests.training.runs import MACHINE, assert_same_run, metrics, prose, series, tiny, untimed
-from training.report import outcome
+from training.summary import outcome
 
 
 @pytest.fixture(scope="module")
@@ -125,3 +125,14 @@ def test_plot_compares_runs(trained, plait, tmp_path):
     assert rows["best held-out loss"] == [f"{min(series(trained[0], 'val_loss')):.4f}", "-"]
     assert Image.open(tmp_path / "plot.png").size == (2400, 800)
     assert "not a run's folder" in plait("plot", tmp_path, status=2).stderr
+
+
+def test_a_run_with_no_length_fits_the_heads_to_the_width(plait, tmp_path):
+    plait("train", "--data", prose(tmp_path), "--model.dim", 36, "--out", "run", *MACHINE)  # 4 heads would be odd
+    model = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["model"]
+    assert (model["dim"], model["heads"]) == (36, 1)
+
+
+@pytest.mark.parametrize("flag", ["--threads", "--data.vocab_size"])
+def test_a_size_that_would_crash_the_process_is_refused(plait, tmp_path, flag):
+    assert flag in plait("train", "--data", prose(tmp_path), flag, 10**9, status=2).stderr

@@ -7,7 +7,6 @@ import math
 
 from configs.keys import Values
 from configs.schema import Config, ModelConfig
-from model.transformer import depth
 
 # A run with no length plans for about a minute on two cores, or less if the corpus is small.
 DEFAULT_FLOPS = 4e13
@@ -47,6 +46,11 @@ WEIGHT_DECAY_RANGE = (0.1, 1.0)
 def applies(given: Values) -> bool:
     """To a new model whose length is not given in steps or epochs."""
     return not given.keys() & {"init", "train.steps", "train.epochs"}
+
+
+def provisional_shape(given: Values) -> Values:
+    """Stands in until the data is known, so that the given keys are not checked against defaults that will not hold."""
+    return shape_at(WIDE, given) if applies(given) else {}
 
 
 def default_flops(distinct: int) -> float:
@@ -98,7 +102,7 @@ def shape_at(width: int, given: Values) -> Values:
     dim = given.get("model.dim", unit * -(-width // unit))
     size = 64 if dim >= WIDE else 32
     possible = [heads for heads in range(kv_heads, dim, kv_heads) if dim % (2 * heads) == 0]
-    heads = min(possible, key=lambda heads: abs(math.log(dim / heads / size)), default=1)
+    heads = min(possible, key=lambda heads: abs(math.log(dim / heads / size)), default=kv_heads)
     layers = max(FEWEST_LAYERS + width // WIDTH_PER_LAYER, *given.get("model.mhc.layers", [0]))
     return {"model.dim": dim, "model.layers": layers, "model.heads": heads, "model.seq_len": CONTEXT_RANGE[0]}
 
@@ -111,6 +115,8 @@ def matrix_values(model: ModelConfig, rows: int, blocks: int) -> int:
 
 def flops_per_token(model: ModelConfig, rows: int) -> float:
     """Forward and backward."""
+    from model.transformer import depth  # only now, since train.py checks keys with this module before NumPy is loaded
+
     return 6 * (matrix_values(model, rows, depth(model)) + depth(model) * model.dim * model.seq_len)
 
 

@@ -4,7 +4,7 @@ import math
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from tqdm import tqdm
 from training.folder import Line
 
 PLAIN_SECONDS = 10  # between lines, without a terminal
-OVERFIT = 0.01  # the share by which the held-out loss has to be above its lowest
 
 
 def say(text: str) -> None:
@@ -69,21 +68,3 @@ class ProgressBar:
         if self.bar is not None:
             with suppress(OSError):
                 self.bar.close()
-
-
-def outcome(lines: Sequence[Line]) -> str:
-    """The held-out loss at the end, and a remark if the model has begun to overfit."""
-    scored = [line for line in lines if "val_loss" in line]
-    if not scored:
-        return "No data was held out, so there is no held-out loss."
-    last, best = scored[-1], min(scored, key=lambda line: line["val_loss"])
-    text = f"Held-out loss {last['val_loss']:.4f}, or {last['val_bits_per_byte']:.3f} bits per byte."
-    if best["step"] == 0 < last["step"]:
-        text += f"\nThat is no better than the {best['val_loss']:.4f} before training. Try a lower optim.lr."
-    elif last["val_loss"] - best["val_loss"] > OVERFIT * abs(best["val_loss"]):
-        text += (
-            f"\nThe model has begun to overfit: that loss was lowest at step {best['step']:,} "
-            f"({best['val_loss']:.4f}), which best.safetensors keeps.\n"
-            "More data, more model.dropout, a smaller model or a shorter run would help."
-        )
-    return text

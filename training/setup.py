@@ -154,7 +154,7 @@ def origin(given: Values, ranks: Ranks) -> tuple[Checkpoint | None, Values]:
     if given.get("init"):
         source = ranks.leader_first(lambda: open_model(given["init"]))
         return source, defaults.fine_tuning(source, given)
-    return None, budget.shape_at(budget.WIDE, given) if budget.applies(given) else {}
+    return None, budget.provisional_shape(given)
 
 
 def initialise(weights: Parameters, vocabulary: Vocabulary, seed: int) -> None:

@@ -1,6 +1,7 @@
 """A run's first and last words: what will run, and what came of it."""
 
 import gc
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,13 +13,14 @@ from model.files.formats import exportable
 from model.files.loading import load_weights, open_model
 from ops.interface import Ops
 from training.budget import clamp, step_tokens
-from training.folder import read_metrics
+from training.folder import Line, read_metrics
 from training.memory import estimate, in_units
-from training.report import command, outcome, say, say_table
+from training.report import command, say, say_table
 from training.run import Progress, Run
 
 SAMPLE_WORK = 2e9  # parameters times tokens
 SAMPLE_TOKENS_RANGE = (24, 200)
+OVERFIT = 0.01  # the share by which the held-out loss has to be above its lowest
 
 
 def introduce(run: Run, folder: Path, origin: str, chosen: Values) -> None:
@@ -67,3 +69,21 @@ def conclude(folder: Path, progress: Progress, ops: Ops) -> None:
         print(text.strip(), flush=True)
     next_command = command("chat" if model.tokenizer.chat_template else "sample", folder)
     say(f"\nThe model and its curves are in {folder}. Next, try:\n  {next_command}")
+
+
+def outcome(lines: Sequence[Line]) -> str:
+    """The held-out loss at the end, and a remark if the model has begun to overfit."""
+    scored = [line for line in lines if "val_loss" in line]
+    if not scored:
+        return "No data was held out, so there is no held-out loss."
+    last, best = scored[-1], min(scored, key=lambda line: line["val_loss"])
+    text = f"Held-out loss {last['val_loss']:.4f}, or {last['val_bits_per_byte']:.3f} bits per byte."
+    if best["step"] == 0 < last["step"]:
+        text += f"\nThat is no better than the {best['val_loss']:.4f} before training. Try a lower optim.lr."
+    elif last["val_loss"] - best["val_loss"] > OVERFIT * abs(best["val_loss"]):
+        text += (
+            f"\nThe model has begun to overfit: that loss was lowest at step {best['step']:,} "
+            f"({best['val_loss']:.4f}), which best.safetensors keeps.\n"
+            "More data, more model.dropout, a smaller model or a shorter run would help."
+        )
+    return text

@@ -224,7 +224,7 @@ def test_any_text_is_read_or_refused_by_name(tmp_path_factory, pieces):
     ("argv", "status"),
     [
         *((f"{command} --help", 0) for command in ("train", "sample", "chat", "eval", "export", "plot", "info")),
-        ("train --data book.txt --model.dim 130", 2),
+        ("train --data book.txt --model.dim 131", 2),
         ("sample run --top-p 0", 2),
     ],
 )
