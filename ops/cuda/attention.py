@@ -40,6 +40,7 @@ def filled_by_head(x: Tensor, places: Layout) -> Iterator[Tensor]:
 
 
 def blocks(x: Tensor, positions: int) -> Any:
+    """The sides of 1 must come first. Otherwise Triton 3.6 keeps the queries in registers, and ptxas reuses those."""
     return tiled(x.transpose(1, 2), 1, 1, positions, padded(x.shape[3], 16))
 
 
@@ -157,7 +158,7 @@ def deltas_kernel(dy, y, deltas, T, S, QUERY: tl.constexpr, SIZE: tl.constexpr, 
 
 @triton.jit
 def load_own(x, batch, own, head, S, HEADS: tl.constexpr, SIZE: tl.constexpr):
-    """Like `load_head`, but outside a loop two of these wait for memory together, and two of those in turn."""
+    """Outside a loop, these loads wait for memory together, where those of `load_head` would take turns."""
     channel = tl.arange(0, padded(SIZE, 16))[None, :]
     at = x + (batch * S + own).to(tl.int64)[:, None] * pitch(HEADS * SIZE) + head * SIZE + channel
     return tl.load(at, (own < S)[:, None] & (channel < SIZE), 0.0)

@@ -1,4 +1,4 @@
-"""Fills the gaps in Triton 3.6's interpreter, which runs the kernels on NumPy arrays under TRITON_INTERPRET=1."""
+"""Fills the gaps in Triton's interpreter, which runs the kernels on NumPy arrays under TRITON_INTERPRET=1."""
 
 from functools import cache
 

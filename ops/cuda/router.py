@@ -1,4 +1,8 @@
-"""The mHC router with the sublayer's RMSNorm, in one pass over the streams each way."""
+"""The mHC router with the sublayer's RMSNorm, in one pass over the streams each way.
+
+A row is held as a tuple of narrow pieces. So a warp takes several tokens at once, which share its loads of the
+router's weight, and a width such as 288 is not padded to 512.
+"""
 
 import triton
 import triton.language as tl

@@ -64,7 +64,7 @@ class Weight:
 
     def write(self, array: np.ndarray, slot: Slot) -> None:
         self.store.device.settle()
-        self.view(slot).copy_(torch.from_numpy(np.require(array, np.float32, "CW")))
+        self.view(slot).copy_(torch.from_numpy(np.require(array, np.float32, ["C", "W"])))
         if slot == "value":
             self.operand.copy_(self.value)
 
