@@ -10,6 +10,7 @@ from configs import loader
 from configs.schema import Config
 
 SECONDS = 2.0  # of timing, and as long again of profiling
+IN_CACHE = 1.1  # of the memory peak; an op that is faster did not go to memory
 UNITS = {"arithmetic": "GFLOP/s", "memory": "GB/s"}
 CHARACTERS = {"char": 96, "byte": 257}  # stand-ins for the vocabularies that `vocab_size` does not set
 
@@ -82,7 +83,11 @@ def report(found: dict[str, Any]) -> str:
         peaks = {op["limit"]: f"{op['peak'] / 1e9:,.0f} {UNITS[op['limit']]}" for op in found["ops"]}
         lines.append(f"This machine's peaks: {', '.join(peaks.values())}")
         lines.append(f"\n{'op':24}{'ms':>9}  share of the measured peak")
-        lines += ["{op:24}{ms:9.3f}  {share:4.0%} {limit}".format_map(op) for op in found["ops"]]
+        for op in found["ops"]:
+            cached = op["limit"] == "memory" and op["share"] > IN_CACHE
+            lines.append(
+                f"{op['op']:24}{op['ms']:9.3f}  " + ("in cache" if cached else f"{op['share']:4.0%} {op['limit']}")
+            )
     return "\n".join(lines)
 
 

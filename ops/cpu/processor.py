@@ -41,7 +41,7 @@ LINE = 64  # bytes
 
 def instructions() -> str:
     vectors = "NEON" if ARM else {16: "AVX-512", 8: "AVX2" if has("avx2") else "AVX"}.get(LANES, "128-bit vectors")
-    return vectors + (", AMX" if AMX else ", bf16" if BF16 else "")
+    return vectors + (", AMX" if AMX else " BF16" if BF16 else "")
 
 
 def free_memory() -> int:
