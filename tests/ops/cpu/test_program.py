@@ -9,7 +9,7 @@ from ops.interface import Heads, Layout, Spec
 
 
 def test_a_chain_of_ops_reuses_its_buffers_and_frees_them_with_the_capture():
-    ops = open_device("cpu", "fp32")
+    ops = open_device("cpu", "fp32", threads=1)  # a second thread would hold the program while it lingers
     (weight,) = ops.allocate([Spec("w", (32, 32))], trainable=True)
     ops.write(weight, 2 * np.eye(32))
     x = ops.activation(np.ones((32, 100_000)), exact=False)
