@@ -57,22 +57,18 @@ def compare_sampling(hf: Path, gguf: Path, prompt: str, args: argparse.Namespace
 
 
 def compare_scoring(hf: Path, text: str, args: argparse.Namespace) -> None:
-    """plait's rate leaves out the time that it takes on a few words, as the peer's leaves out loading and compiling."""
-    whole, few = hf.parent / "whole.txt", hf.parent / "few.txt"
-    whole.write_text(text, encoding="utf-8")
-    few.write_text(text[:20], encoding="utf-8")
-    flags, ours, baselines, theirs = ["--seq-len", args.seq_len, *hardware(args)], [], [], []
+    """As whole processes, loading included."""
+    file = hf.parent / "text.txt"
+    file.write_text(text, encoding="utf-8")
+    flags, ours, theirs = ["--seq-len", args.seq_len, *hardware(args)], [], []
     for _ in range(args.rounds):
-        for results, path in ((baselines, few), (ours, whole)):
-            results.append(timed([*PLAIT, "eval", hf, path, "--json", "--device", "cpu", *flags]))
-        theirs += [peer(mode, hf, whole, "--batch", size, *flags) for mode in args.modes for size in args.batches]
+        ours.append(timed([*PLAIT, "eval", hf, file, "--json", "--device", "cpu", *flags]))
+        theirs += [peer(mode, hf, file, "--batch", size, *flags) for mode in args.modes for size in args.batches]
     if abs(ours[0]["loss"] - theirs[0]["loss"]) > 0.02 * theirs[0]["loss"]:
         sys.exit(f"The losses differ: {ours[0]['loss']} and {theirs[0]['loss']}")
-    tokens = ours[0]["tokens"]
-    total, start_up, peer_total = (min(r["process_seconds"] for r in runs) for runs in (ours, baselines, theirs))
-    scoring = min(result["seconds"] for result in theirs)
-    row(f"eval, {tokens:,} tokens", {"plait": tokens / (total - start_up), "transformers": tokens / scoring})
-    row("the same, whole process", {"plait": tokens / total, "transformers": tokens / peer_total})
+    tokens, sides = ours[0]["tokens"], {"plait": ours, "transformers": theirs}
+    rates = {name: tokens / min(r["process_seconds"] for r in runs) for name, runs in sides.items()}
+    row(f"eval, {tokens:,} tokens", rates)
 
 
 def hardware(args: argparse.Namespace) -> list[Any]:
