@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from configs.schema import ModelConfig
+from data.vocabulary import Vocabulary
 from ops import philox
 from ops.interface import Ops, Slot, Spec, Weight
 
 HIDDEN_MULTIPLE = 8  # on a back end the feed-forward width is padded with zeros, which training leaves zero
+TABLES = ("embedding", "head")  # the weights with a row for each token
 TABLE_STD = 0.02
 PROJECTIONS = (".qkv", ".out", ".up", ".down")
 
@@ -86,9 +88,13 @@ class Parameters(Mapping[str, Weight]):
     def __len__(self) -> int:
         return len(self.weights)
 
-    def initialise(self, seed: int) -> None:
+    def initialise(self, seed: int, vocabulary: Vocabulary | None = None) -> None:
+        """A compact table starts as the full one would, gathered. A shared row with a draw of its own trains worse."""
         for name, shape in self.shapes.items():
-            self.write(name, initial_value(self.config, name, shape, seed))
+            if vocabulary and name in TABLES:
+                self.write(name, vocabulary.gather(initial_value(self.config, name, (vocabulary.size, shape[1]), seed)))
+            else:
+                self.write(name, initial_value(self.config, name, shape, seed))
 
     def read(self, name: str, slot: Slot = "value") -> np.ndarray:
         """fp32 and contiguous; it may be a view that the next step changes."""

@@ -12,11 +12,9 @@ from data import corpus as corpora
 from data.batches import Batches
 from data.corpus import Corpus
 from data.splits import Records
-from data.vocabulary import Vocabulary
 from model import parameters
-from model.files.checkpoint import LAST, RESUMABLE, TABLES, Checkpoint
+from model.files.checkpoint import LAST, RESUMABLE, Checkpoint
 from model.files.loading import inherit, open_model
-from model.parameters import Parameters
 from ops.cores import usable_cores
 from ops.interface import Ops
 from training import budget, defaults
@@ -72,7 +70,7 @@ def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: b
     if source:
         inherit(run.weights, source, corpus.vocabulary)
     else:
-        initialise(run.weights, corpus.vocabulary, config.seed)
+        run.weights.initialise(config.seed, corpus.vocabulary)
     if ranks.leads:
         record(run, folder or RunFolder.fresh(config), 0, source.describe() if source else "", chosen)
     if source or steps == 0:
@@ -155,15 +153,6 @@ def origin(given: Values, ranks: Ranks) -> tuple[Checkpoint | None, Values]:
         source = ranks.leader_first(lambda: open_model(given["init"]))
         return source, defaults.fine_tuning(source, given)
     return None, budget.provisional_shape(given)
-
-
-def initialise(weights: Parameters, vocabulary: Vocabulary, seed: int) -> None:
-    """A compact table starts as the full one would, gathered. A shared row with a draw of its own trains worse."""
-    weights.initialise(seed)
-    for name in TABLES:
-        if vocabulary.dropped and name in weights:
-            full = parameters.initial_value(weights.config, name, (vocabulary.size, weights.config.dim), seed)
-            weights.write(name, vocabulary.gather(full))
 
 
 def from_data(corpus: Corpus, source: Checkpoint | None, given: Values) -> Values:

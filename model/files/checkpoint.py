@@ -20,11 +20,11 @@ from data.vocabulary import Vocabulary
 from model import parameters
 from model.files.atomic import replacing
 from model.files.tensors import Lazy, TensorFile, write_safetensors
+from model.parameters import TABLES
 from ops.interface import Slot
 
 VERSION = 1
 LAST, BEST = "last.safetensors", "best.safetensors"
-TABLES = ("embedding", "head")  # the weights with a row for each token
 WEIGHTS: tuple[Slot, ...] = ("value",)
 RESUMABLE: tuple[Slot, ...] = ("value", "mean", "variance")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from configs.errors import UserError
 from data.vocabulary import Vocabulary
-from model.files.checkpoint import BEST, LAST, TABLES, Checkpoint
+from model.files.checkpoint import BEST, LAST, Checkpoint
 from model.files.hf_import import read_folder, read_hub
-from model.parameters import Parameters, initial_value
+from model.parameters import TABLES, Parameters, initial_value
 from ops.interface import Ops
 
 
