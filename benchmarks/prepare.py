@@ -10,8 +10,6 @@ in memory, once before plait's run and once after. Each run is a process of its 
 import argparse
 import multiprocessing
 import random
-import resource
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +20,7 @@ from unittest import mock
 from configs.schema import DataConfig
 from data import cache, corpus, documents, files
 from data.tokenizer import Tokenizer
+from ops.cores import peak_memory
 
 MB = 1_000_000
 LIBRARY_CHARACTERS = 40 * MB
@@ -47,8 +46,7 @@ def prepare(path: Path, tokenizer: str) -> Run:
     started = time.perf_counter()
     with mock.patch.object(cache, "root", lambda: path.parent / "cache"):
         prepared = corpus.prepare(DataConfig(path=[str(path)], tokenizer=tokenizer))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(time.perf_counter() - started, peak, prepared.tokenizer)
+    return Run(time.perf_counter() - started, peak_memory(), prepared.tokenizer)
 
 
 def library_rate(path: Path, tokenizer: Tokenizer) -> float:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -24,3 +25,17 @@ def usable_cores() -> int:
         case [quota, period]:
             cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def free_memory() -> int:
+    limits = control_group("memory.max", "memory/memory.limit_in_bytes")
+    held = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - held for limit in limits)])
+
+
+def peak_memory() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -7,7 +7,7 @@ from typing import get_args
 
 import numpy as np
 
-from ops.cores import usable_cores
+from ops import cores
 from ops.cpu import processor
 from ops.cpu.kernels.attention import Attention
 from ops.cpu.kernels.head import Head
@@ -23,10 +23,10 @@ class CpuOps(Attention, Streams, Head, Optimizer):
         return f"{self.threads} thread{'s' * (self.threads > 1)}, {processor.instructions()}"
 
     def free_memory(self) -> int:
-        return processor.free_memory()
+        return cores.free_memory()
 
     def peak_memory(self) -> int:
-        return processor.peak_memory()
+        return cores.peak_memory()
 
     def profile(self, run: Callable[[], object]) -> list[Timing]:
         return profile(self, run)
@@ -66,4 +66,4 @@ class CpuOps(Attention, Streams, Head, Optimizer):
 
 def create(precision: str, threads: int | None) -> Ops:
     bf16 = processor.BF16 if precision == "auto" else precision == "bf16"
-    return CpuOps("bf16" if bf16 else "fp32", threads or usable_cores())
+    return CpuOps("bf16" if bf16 else "fp32", threads or cores.usable_cores())

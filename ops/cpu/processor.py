@@ -8,9 +8,6 @@ import os
 import sys
 
 import llvmlite.binding as llvm
-import psutil
-
-from ops.cores import control_group
 
 TRIPLE = llvm.get_process_triple()
 X86 = TRIPLE.startswith("x86")
@@ -42,17 +39,3 @@ LINE = 64  # bytes
 def instructions() -> str:
     vectors = "NEON" if ARM else {16: "AVX-512", 8: "AVX2" if has("avx2") else "AVX"}.get(LANES, "128-bit vectors")
     return vectors + (", AMX" if AMX else " BF16" if BF16 else "")
-
-
-def free_memory() -> int:
-    limits = control_group("memory.max", "memory/memory.limit_in_bytes")
-    held = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(limit - held for limit in limits)])
-
-
-def peak_memory() -> int:
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
