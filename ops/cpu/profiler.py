@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ops.cpu.language import In, Own
+from ops.cpu.language import In, Out, Own
 from ops.cpu.matrices import product
 from ops.cpu.processor import BLOCK, PANEL
 from ops.cpu.program import Launch, Program
@@ -26,7 +26,7 @@ def multiply_again(task: int, w: In, x: In, block: Own) -> None:
         product(block, w, x, BLOCK, PANEL, DEPTH, False)
 
 
-def increment(task: int, x: In) -> None:
+def increment(task: int, x: Out) -> None:
     for i in range(PIECE):
         at(x, task * PIECE)[i] += 1.0
 
