@@ -1,4 +1,4 @@
-"""One peer's timing for benchmarks.inference, as JSON. Each is warmed up first.
+"""One peer's timing for benchmarks.inference, as JSON. Generation is warmed up first; scoring is timed from outside.
 
 llama.cpp is `pip install llama-cpp-python`, which compiles it for this processor.
 """
@@ -88,12 +88,8 @@ def transformers_scoring(args: argparse.Namespace) -> dict[str, float]:
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
 
     score = torch.compile(nats, dynamic=False) if args.peer == "compile" else nats
-    batches = list(zip(tokens.split(args.batch), targets.split(args.batch), strict=True))
-    for batch in (batches[0], batches[-1]):
-        score(*batch)
-    started = time.perf_counter()
-    total = sum(score(*batch).item() for batch in batches)
-    return {"loss": total / (len(ids) - 1), "seconds": time.perf_counter() - started}
+    batches = zip(tokens.split(args.batch), targets.split(args.batch), strict=True)
+    return {"loss": sum(score(*batch).item() for batch in batches) / (len(ids) - 1)}
 
 
 PEERS = {
