@@ -1,5 +1,6 @@
 """What the Metal back end owes beyond the conformance suite."""
 
+import gc
 import json
 
 import mlx.core as mx
@@ -16,6 +17,16 @@ from training.device_check import trial
 from training.step import Step
 
 TINY = {"model.dim": 16, "model.layers": 1, "model.heads": 2, "model.seq_len": 8, "train.batch_size": 2}
+
+
+@pytest.fixture(autouse=True)
+def exact_memory():
+    """MLX recycles buffers of up to twice the size asked for, and which are free depends on its threads' timing."""
+    gc.collect()
+    limit = mx.set_cache_limit(0)
+    mx.clear_cache()
+    yield
+    mx.set_cache_limit(limit)
 
 
 def trainer(keys, rows=32):
@@ -59,7 +70,7 @@ def test_a_thousand_steps_are_traced_once_and_memory_stays_flat(monkeypatch):
             mx.synchronize()
             held[number] = mx.get_active_memory()
     assert len(traces) == 1
-    assert held[1000] <= held[10] + 1024
+    assert held[1000] <= held[10]
     assert memory_of(lambda: take(1001))[1] < 1 << 20
 
 
