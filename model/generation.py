@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -20,31 +21,30 @@ MAX_CHUNK = 512
 class Decoder:
     """The next token's logits for `batch` sequences of equal length, of which it sees at most `window` tokens.
 
-    A text is read in chunks, up to its last token. That one, and each after it, takes a step of its own.
+    A text is read in chunks, and each token after it takes a step of its own.
     """
 
     def __init__(self, weights: Parameters, batch: int, window: int, prompt_length: int) -> None:
         self.weights, self.ops, self.batch = weights, weights.ops, batch
         self.window = min(window, weights.config.seq_len)
-        self.chunk = chunk_length(min(prompt_length, self.window) - 1, PANEL if batch > 1 else VECTOR)
+        self.chunk = chunk_length(min(prompt_length, self.window), PANEL if batch > 1 else VECTOR)
         self.capacity = math.ceil(self.window / PANEL) * PANEL + self.chunk  # room for the last chunk's padding
         self.heads = attention_heads(weights.config)
         self.caches = [self.ops.cache(batch, self.capacity, self.heads) for _ in range(depth(weights.config))]
         self.rows = np.zeros((batch, self.capacity), np.int32)  # the first `length` are in the caches
         self.length = 0
-        self.prefill, self.step = self.ops.capture(self._prefill), self.ops.capture(self._step)
+        self.prefill = self.ops.capture(partial(self._logits, self.chunk))
+        self.step = self.ops.capture(partial(self._logits, 1))
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         """The logits [B, V] after whole texts [B, S] or [1, S]. What the cache holds of them is not read again."""
         rows = rows[:, -self.window :]
-        last = rows.shape[1] - 1
-        cached = min(self.length, last)
+        end = rows.shape[1]
+        cached = min(self.length, end - 1)
         same = (rows[:, :cached] == self.rows[:, :cached]).all(axis=0)
-        self.rows[:, :last] = rows[:, :last]
-        for past in range(cached if same.all() else int(same.argmin()), last, self.chunk):
-            self.prefill(self.rows[:, past : past + self.chunk].copy(), np.array([past], np.int32))
-        self.length = last
-        return self.append(rows[:, last])
+        self.length = cached if same.all() else int(same.argmin())
+        self.rows[:, :end] = rows
+        return self._advance(end)
 
     def append(self, rows: np.ndarray) -> np.ndarray:
         """The logits [B, V] after one more token each. A full window starts again from its latter half."""
@@ -52,30 +52,30 @@ class Decoder:
         self.rows[:, past] = rows
         if past == self.window:
             return self.read(self.rows[:, past // 2 + 1 : past + 1].copy())
-        (logits,) = self.step(self.rows[:, past : past + 1].copy(), np.array([past], np.int32))
-        self.length += 1
-        return np.ascontiguousarray(self.ops.numpy(logits).T)
+        return self._advance(past + 1)
 
     def warm_up(self) -> None:
         """Record both passes now, so that a timing leaves that out."""
-        self.read(self.rows[:, :2].copy())
-        self.length = 0
+        for length in (1, 2):
+            self.read(self.rows[:, :length].copy())
+            self.length = 0
 
-    def _forward(self, length: int, tokens: Tensor, past: Tensor) -> Tensor:
+    def _advance(self, end: int) -> np.ndarray:
+        run, length = (self.step, 1) if end == self.length + 1 else (self.prefill, self.chunk)
+        for past in range(self.length, end, length):
+            last = np.arange(self.batch, dtype=np.int32)[:, None] * length + min(end - past, length) - 1
+            (logits,) = run(self.rows[:, past : past + length].copy(), np.array([past], np.int32), last)
+        self.length = end
+        return np.ascontiguousarray(self.ops.numpy(logits).T)
+
+    def _logits(self, length: int, tokens: Tensor, past: Tensor, last: Tensor) -> tuple[Tensor, ...]:
         layout = Layout(self.batch, length, self.heads, past=past, capacity=self.capacity)
-        return Pass(self.weights, layout, caches=self.caches).forward(tokens)[0]
-
-    def _prefill(self, tokens: Tensor, past: Tensor) -> tuple[Tensor, ...]:
-        self._forward(self.chunk, tokens, past)
-        return ()
-
-    def _step(self, tokens: Tensor, past: Tensor) -> tuple[Tensor, ...]:
-        return (self.ops.logits(head(self.weights), self._forward(1, tokens, past)),)
+        x, _ = Pass(self.weights, layout, caches=self.caches).forward(tokens)
+        return (self.ops.logits(head(self.weights), self.ops.pick(x, last)),)
 
 
 def chunk_length(tokens: int, multiple: int) -> int:
     """The length that covers `tokens` in the fewest chunks, with the least padding."""
-    tokens = max(tokens, 1)
     return math.ceil(tokens / math.ceil(tokens / MAX_CHUNK) / multiple) * multiple
 
 

@@ -298,6 +298,10 @@ class Ops(ABC):
     # The head. `shared` is added to the last row's logit in the softmax: log N if N ids share that row, else 0.
 
     @abstractmethod
+    def pick(self, x: Tensor, tokens: Tensor) -> Tensor:
+        """x: operand [D, T], tokens: int32 [B, 1], each below T -> those columns of x, [D, B], for `logits`."""
+
+    @abstractmethod
     def logits(self, head: Weight, x: Tensor) -> Tensor:
         """head: [V, D], x: operand [D, T] -> exact [V, T]."""
 

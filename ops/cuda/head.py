@@ -28,6 +28,10 @@ def e_pitch(rows):
     return -(-rows // 64) * 64
 
 
+def pick(x: Tensor, tokens: Tensor) -> Tensor:
+    return matrix(x[: len(tokens)], x.shape[1]).copy_(x.index_select(0, tokens.view(-1)))
+
+
 def logits(head: Weight, x: Tensor) -> Tensor:
     table = head.padded("operand")
     return product(x, table.T, matrix(x, len(table), torch.float32))[:, : head.spec.shape[0]]

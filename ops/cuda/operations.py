@@ -92,6 +92,7 @@ class CudaOps(Ops):
     route_backward = staticmethod(router.route_backward)
     merge = staticmethod(mhc.merge)
     merge_backward = staticmethod(mhc.merge_backward)
+    pick = staticmethod(head.pick)
     logits = staticmethod(head.logits)
     score = staticmethod(head.score)
     cross_entropy = staticmethod(head.cross_entropy)

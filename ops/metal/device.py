@@ -221,6 +221,9 @@ class Metal(Ops):
 
     # The head
 
+    def pick(self, x: mx.array, tokens: mx.array) -> mx.array:
+        return x[tokens.flatten()]
+
     def logits(self, head: Weight, x: mx.array) -> mx.array:
         return self.linear(head, x).astype(mx.float32)
 

@@ -45,7 +45,7 @@ def test_only_what_differs_from_the_cache_is_read(cpu):
     weights, values = random_model(cpu, configure("plain", seq_len=128), trainable=False)
     text, decoder, starts = cpu.ids(ROWS, 1, 128), Decoder(weights, batch=1, window=128, prompt_length=64), []
     prefill = decoder.prefill
-    decoder.prefill = lambda tokens, past: (starts.append(past.item()), prefill(tokens, past))
+    decoder.prefill = lambda tokens, past, last: starts.append(past.item()) or prefill(tokens, past, last)
     edited = text.copy()
     edited[0, 30] = (text[0, 30] + 1) % ROWS
     for rows in (text[:, :100], text[:, :126], text, text[:, :50], edited):

@@ -40,6 +40,15 @@ def check_loss(rig, head, x, targets, weights, shared):
     assert_close(ops.read(head, "gradient"), expected_dhead, rig.tolerance, "gradient of the head")
 
 
+@every_shape
+def test_pick(rig, ops, rows, dim, batch, length):
+    head, x, _ = problem(rig, rows, dim, batch, length)
+    tokens = np.append(rig.ids(batch * length, batch - 1), np.int32(batch * length - 1))
+    picked = ops.pick(x, ops.input(tokens[:, None]))
+    np.testing.assert_array_equal(ops.numpy(picked), rig.host(x)[:, tokens])
+    rig.close(ops.logits(head, picked), rig.host(head) @ rig.host(x)[:, tokens])
+
+
 @pytest.mark.parametrize("trainable", [True, False], ids=["trainable", "frozen"])
 @every_shape
 def test_logits(rig, ops, rows, dim, batch, length, trainable):

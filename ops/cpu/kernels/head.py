@@ -5,13 +5,19 @@ from dataclasses import replace
 from ops.cpu.functions import INFINITY, exp, exp_for, log, maximum
 from ops.cpu.kernels.projections import Grid, Projections, block, flops, project_block, share
 from ops.cpu.language import ITEM_BYTES, In, Out, Own
+from ops.cpu.matrices import cell, transpose
 from ops.cpu.processor import BLOCK, PANEL
-from ops.cpu.tensors import Tensor, Weight, ceil_div, flat_array, round_up
-from ops.cpu.vector import as_bits, at, from_bits, prefetch, select, splat
+from ops.cpu.tensors import Tensor, Weight, ceil_div, flat_array, panels, round_up
+from ops.cpu.vector import as_bits, at, from_bits, lanes, per_word, prefetch, select, splat
 
 SLICE_BYTES = 8 << 20  # of the logits' gradient at a time, within the last cache
 SLICE_TOKENS = 256  # at least, for each pass over the head's gradient
 LARGEST, TOTAL, TARGET, TOP, BEST, FACTS = range(6)  # what is kept of each block of logits; FACTS counts them
+
+
+def pick_token(task: int, x: In, tokens: In, y: Out) -> None:
+    column = cell(at(x, tokens[task] // lanes(x)), 0, tokens[task] % lanes(x))
+    transpose(at(y, task), column, len(x) // per_word(x), 1)
 
 
 def project_logits(task: int, grid: Grid, w: In, x: In, y: Out) -> None:
@@ -84,6 +90,11 @@ def logit_gradient(
 
 
 class Head(Projections):
+    def pick(self, x: Tensor, tokens: Tensor) -> Tensor:
+        y = panels(x.kind, x.width, tokens.shape[0], lanes=1)
+        self.launch(pick_token, y.count, x, self.as_ids(tokens, x.shape[1]), y)
+        return y
+
     def logits(self, head: Weight, x: Tensor) -> Tensor:
         w = self.operand(head)
         y = x.like("f32", w.count)
