@@ -9,12 +9,12 @@ from data.tokenizer import Tokenizer
 from model.files import gguf_vocabulary, llama2c
 from model.files.atomic import staging
 from model.files.checkpoint import Checkpoint
+from model.files.dtypes import Q8_BLOCK
 from model.files.hf_export import MODELLING_FILE, write_hf
 from model.files.modelfile import modelfile
 
 FORMAT_DTYPES = {"hf": ("f32", "bf16", "f16"), "gguf": ("f32", "bf16", "f16", "q8_0"), "llama2c": ("f32",)}
 FILES = {"gguf": (".gguf", "Modelfile"), "llama2c": (".bin", "tokenizer.bin")}  # the model's suffix, and its companion
-QUANTISED_BLOCK = 32
 
 
 def obstacles(format: str, model: ModelConfig, tokenizer: Tokenizer, dtype: str = "f32") -> list[str]:
@@ -24,8 +24,8 @@ def obstacles(format: str, model: ModelConfig, tokenizer: Tokenizer, dtype: str 
         found.append(f"--dtype is {dtype}, and it has only {', '.join(FORMAT_DTYPES[format])}")
     elif dtype == "q8_0":
         for name, width in (("model.dim", model.dim), ("model.hidden", model.hidden)):
-            if width % QUANTISED_BLOCK:
-                found.append(f"{name} is {width}, and q8_0 needs a multiple of {QUANTISED_BLOCK}; try --dtype f16")
+            if width % Q8_BLOCK:
+                found.append(f"{name} is {width}, and q8_0 needs a multiple of {Q8_BLOCK}; try --dtype f16")
     if format == "gguf":
         found += gguf_vocabulary.obstacles(model, tokenizer)
     if format == "llama2c":

@@ -9,9 +9,7 @@ from data.tokenizer import BYTE_PIECE, Tokenizer
 from model.files.checkpoint import Checkpoint
 from model.files.gguf_vocabulary import gguf_vocabulary
 from model.files.llama import llama_tensors
-from model.files.tensors import Lazy, write_array
-
-BLOCKS_AT_ONCE = 4096  # quantising this many stays in the processor's cache
+from model.files.tensors import write_tensors
 
 
 def write_gguf(checkpoint: Checkpoint, path: Path, dtype: str) -> None:
@@ -46,23 +44,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, dtype: str) -> None:
     finally:
         writer.close()
     with path.open("ab") as file:
-        for tensor in tensors:
-            writer.write_padding(file, file.tell())
-            write_array(file, q8_0(tensor) if tensor.dtype == "q8_0" else tensor.array())
-        writer.write_padding(file, file.tell())
-
-
-def q8_0(tensor: Lazy) -> np.ndarray:
-    """Each block of 32 is a scale, max|x| / 127, and x / scale rounded. Several times faster than the library's."""
-    blocks = tensor.make().reshape(-1, 32)
-    packed = np.empty(len(blocks), [("scale", "<f2"), ("values", "i1", 32)])
-    for start in range(0, len(blocks), BLOCKS_AT_ONCE):
-        part = slice(start, start + BLOCKS_AT_ONCE)
-        columns = np.ascontiguousarray(blocks[part].T)  # so that the maximum runs along whole rows
-        scale = np.abs(columns).max(0) / 127
-        packed["scale"][part] = scale
-        packed["values"][part] = np.rint(columns / np.maximum(scale, np.finfo("f4").tiny)).astype("i1").T
-    return packed
+        write_tensors(file, tensors, writer.data_alignment)
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:

@@ -13,8 +13,9 @@ from configs.schema import ModelConfig
 from data.tokenizer import Tokenizer
 from model import parameters
 from model.files.checkpoint import Checkpoint
+from model.files.dtypes import NAMES
 from model.files.llama import CONFIG_NAMES, llama_tensors, reorder_rope, stock_obstacles
-from model.files.tensors import DTYPES, Lazy, write_safetensors
+from model.files.tensors import Lazy, write_safetensors
 from model.transformer import depth
 
 MODELLING_FILE = Path(__file__).with_name("modeling_plait.py")
@@ -40,7 +41,7 @@ print(generate({prompt})[0]["generated_text"])
 def write_hf(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     model, tokenizer, size = checkpoint.config.model, checkpoint.tokenizer, checkpoint.vocabulary.size
     ids = {"bos_token_id": tokenizer.start, "eos_token_id": list(tokenizer.stops) or None}
-    write_json(folder / "config.json", architecture(model) | ids | {"vocab_size": size, "dtype": DTYPES[dtype]})
+    write_json(folder / "config.json", architecture(model) | ids | {"vocab_size": size, "dtype": NAMES[dtype]})
     write_json(folder / "generation_config.json", ids | {"pad_token_id": tokenizer.end_of_text})
     write_tokenizer(tokenizer, folder, model.seq_len)
     if not is_stock(model):

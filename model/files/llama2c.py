@@ -10,7 +10,7 @@ from data.sentencepiece import scores
 from data.tokenizer import Tokenizer
 from model.files.checkpoint import Checkpoint
 from model.files.llama import llama_tensors, spaces_like_llama_2, stock_obstacles
-from model.files.tensors import write_array
+from model.files.tensors import Lazy, write_tensors
 
 HARD_CODED = {"rope_theta": 10000.0, "norm_eps": 1e-5}
 START, END, BYTES = 1, 2, range(3, 259)
@@ -41,13 +41,12 @@ def write_model(checkpoint: Checkpoint, path: Path) -> None:
     blocks = [f"model.layers.{layer}.{kind}" for kind in LAYER_ORDER for layer in range(model.layers)]
     rates = model.rope_theta ** -(np.arange(0, model.head_size, 2) / model.head_size)
     angles = np.outer(np.arange(model.seq_len), rates)
+    ordered = [tensors[f"{name}.weight"] for name in ("model.embed_tokens", *blocks, "model.norm")]
+    ordered.append(Lazy((2, *angles.shape), lambda: np.array([np.cos(angles), np.sin(angles)])))
+    ordered += [] if model.tie_embeddings else [tensors["lm_head.weight"]]
     with path.open("wb") as file:
         file.write(struct.pack("<7i", *header))
-        for name in ("model.embed_tokens", *blocks, "model.norm"):
-            write_array(file, tensors[f"{name}.weight"].array())
-        write_array(file, np.array([np.cos(angles), np.sin(angles)], np.float32))
-        if not model.tie_embeddings:
-            write_array(file, tensors["lm_head.weight"].array())
+        write_tensors(file, ordered)
 
 
 def write_tokenizer(tokenizer: Tokenizer, size: int, path: Path) -> None:

@@ -3,8 +3,9 @@
 import json
 import math
 import struct
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -12,14 +13,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from configs.errors import UserError
+from model.files.dtypes import ITEM_BYTES, encode, from_bf16
+from ops.cores import usable_cores
 
-DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32"}
-
-
-def numpy_type(dtype: str) -> np.dtype:
-    if dtype == "bf16":
-        import ml_dtypes  # noqa: F401  (it adds the type to NumPy, which takes a third of a second)
-    return np.dtype(DTYPES[dtype])
+VALUES_AT_ONCE = 1 << 17  # converting this many stays in the processor's cache
 
 
 class Lazy(NamedTuple):
@@ -29,18 +26,20 @@ class Lazy(NamedTuple):
     make: Callable[[], np.ndarray]
     dtype: str = "f32"  # in the file
 
-    def array(self) -> np.ndarray:
-        """Contiguous, and of the file's type."""
-        try:
-            with np.errstate(over="raise"):
-                return np.ascontiguousarray(self.make(), numpy_type(self.dtype)).reshape(self.shape)
-        except FloatingPointError:
-            raise UserError(f"A weight is too large for {self.dtype}. Use --dtype bf16 or f32.") from None
 
-
-def write_array(file: BinaryIO, array: np.ndarray) -> None:
-    """Unlike `tofile`, this keeps the system's reason when a write fails."""
-    file.write(array.reshape(-1).view(np.uint8).data)
+def write_tensors(file: BinaryIO, tensors: Iterable[Lazy], alignment: int = 1) -> None:
+    """Each tensor's bytes, starting and ending at a multiple of `alignment`. Every core helps to convert them."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        file.write(bytes(-file.tell() % alignment))
+        for tensor in tensors:
+            values = tensor.make().reshape(math.prod(tensor.shape))
+            if tensor.dtype in ("f32", "i32"):
+                blocks: Iterable[np.ndarray] = [encode(values, tensor.dtype)]
+            else:
+                parts = np.split(values, range(VALUES_AT_ONCE, len(values), VALUES_AT_ONCE))
+                blocks = pool.map(partial(encode, dtype=tensor.dtype), parts)
+            file.writelines(block.view(np.uint8).data for block in blocks)  # `tofile` would drop a failure's reason
+            file.write(bytes(-file.tell() % alignment))
 
 
 def write_safetensors(file: BinaryIO, tensors: Mapping[str, Lazy], metadata: Mapping[str, str]) -> None:
@@ -48,13 +47,12 @@ def write_safetensors(file: BinaryIO, tensors: Mapping[str, Lazy], metadata: Map
     entries: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + math.prod(tensor.shape) * numpy_type(tensor.dtype).itemsize
+        start, end = end, end + math.prod(tensor.shape) * ITEM_BYTES[tensor.dtype]
         entries[name] = {"dtype": tensor.dtype.upper(), "shape": tensor.shape, "data_offsets": (start, end)}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     file.write(struct.pack("<Q", len(header)) + header)
-    for tensor in tensors.values():
-        write_array(file, tensor.array())
+    write_tensors(file, tensors.values())
 
 
 class TensorFile:
@@ -86,9 +84,9 @@ class TensorFile:
         try:
             if self._file.get_slice(name).get_dtype() != "BF16":
                 return self._file.get_tensor(name)
-            # These are the high halves of fp32 values. The library could read them only with ml_dtypes.
+            # The library could read these only with ml_dtypes.
             halves = np.fromfile(self.path, "<u2", math.prod(self.shapes[name]), offset=self._offsets[name])
-            return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32).reshape(self.shapes[name])
+            return from_bf16(halves).reshape(self.shapes[name])
         except (SafetensorError, OSError) as error:
             raise UserError(f"{self.path}: {name} cannot be read ({error}).") from None
 
