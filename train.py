@@ -43,20 +43,20 @@ def train(run: "Run", stop: StopRequest) -> None:
 
 def launch(given: Values, resume: str | None) -> None:
     """Set up on every rank, train, and let the leader tell how it went."""
-    from training import setup, summary
+    from training import resuming, setup, summary
     from training.ranks import joined
 
     with joined() as ranks:
-        run = setup.resume(resume, given, ranks) if resume else setup.start(given, ranks)
+        run = resuming.resume(resume, given, ranks) if resume else setup.start(given, ranks)
         with StopRequest() as stop, closing(run):
             train(run, stop)
-        progress, recorder, ops = run.progress, run.recorder, run.weights.ops
+        progress, recorder, ops, question = run.progress, run.recorder, run.weights.ops, run.corpus.question()
         stopped = progress.step < run.steps
         del run  # frees the training state
         if recorder and stopped:
             summary.say_stopped(recorder.folder.path, progress.step, ranks.count)
         elif recorder:
-            summary.conclude(recorder.folder.path, progress, ops)
+            summary.conclude(recorder.folder.path, progress, ops, question)
     if stopped and stop.signal:
         sys.exit(128 + stop.signal)
 

@@ -40,6 +40,13 @@ class Corpus:
         needed = min(sizes.max(), max(AFFORDABLE_CONTEXT, np.quantile(sizes, 0.99)))
         return min(limit, -(-int(needed) // CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE)
 
+    def question(self) -> list[int]:
+        """The ids up to the first answer in one record, held out if any is. Empty for data without prompts."""
+        split = self.held_out or self.train
+        if not isinstance(split, Records) or split.divisible[0]:
+            return []
+        return list(split.ids[: (split.weights[: split.lengths[0]] != 0).argmax()].tolist())
+
 
 def size(config: DataConfig) -> int:
     """The characters in `data.path`, found without tokenizing."""

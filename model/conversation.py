@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from configs.errors import UserError
 from data.chat import encode_chat
-from model.generation import Generator
+from model.generation import Generator, Timings
 
 
 class Conversation:
@@ -12,6 +12,7 @@ class Conversation:
         self.generator = generator
         self.opening = [{"role": "system", "content": system}] if system else []
         self.turns: list[dict[str, str]] = []  # the user's and the assistant's, alternating
+        self.prompt: list[int] = []  # of the latest reply
         self.replies = 0
 
     def forget(self) -> None:
@@ -20,10 +21,10 @@ class Conversation:
     def reply(self, message: str) -> Iterator[str]:
         """The answer's text as it is drawn. If it is cut short, the conversation keeps what there was."""
         question, answer = {"role": "user", "content": message}, {"role": "assistant", "content": ""}
-        prompt = self._prompt(question)
+        self.prompt, self.generator.timings = self._prompt(question), Timings()
         self.turns += [question, answer]
         self.replies += 1
-        for text in self.generator.stream(prompt, lane=self.replies - 1):
+        for text in self.generator.stream(self.prompt, lane=self.replies - 1):
             answer["content"] += text
             yield text
 

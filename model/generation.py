@@ -1,7 +1,9 @@
 """Generation with a key/value cache, through the same forward pass as training."""
 
 import math
+import time
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -33,6 +35,7 @@ class Decoder:
         self.caches = [self.ops.cache(batch, self.capacity, self.heads) for _ in range(depth(weights.config))]
         self.rows = np.zeros((batch, self.capacity), np.int32)  # the first `length` are in the caches
         self.length = 0
+        self.passed = 0  # tokens that have gone through the model
         self.prefill = self.ops.capture(partial(self._logits, self.chunk))
         self.step = self.ops.capture(partial(self._logits, 1))
 
@@ -65,7 +68,7 @@ class Decoder:
         for past in range(self.length, end, length):
             last = np.arange(self.batch, dtype=np.int32)[:, None] * length + min(end - past, length) - 1
             (logits,) = run(self.rows[:, past : past + length].copy(), np.array([past], np.int32), last)
-        self.length = end
+        self.length, self.passed = end, self.passed + end - self.length
         return np.ascontiguousarray(self.ops.numpy(logits).T)
 
     def _logits(self, length: int, tokens: Tensor, past: Tensor, last: Tensor) -> tuple[Tensor, ...]:
@@ -79,11 +82,22 @@ def chunk_length(tokens: int, multiple: int) -> int:
     return math.ceil(tokens / math.ceil(tokens / MAX_CHUNK) / multiple) * multiple
 
 
+@dataclass
+class Timings:
+    """Reading the prompt gives each sample's first token, and decoding gives the rest."""
+
+    prompt_tokens: int = 0  # less those that the cache held
+    prompt_seconds: float = 0.0
+    decode_tokens: int = 0
+    decode_seconds: float = 0.0
+
+
 class Generator:
     """Draws token ids from a decoder."""
 
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer, vocabulary: Vocabulary, settings: Sampling) -> None:
         self.decoder, self.tokenizer, self.vocabulary, self.settings = decoder, tokenizer, vocabulary, settings
+        self.timings = Timings()
 
     def generate(self, prompt: list[int], lanes: range, stops: Collection[int]) -> Iterator[dict[int, int]]:
         """Step by step, the id drawn in each lane that is still running. A lane ends with one of `stops`.
@@ -91,6 +105,7 @@ class Generator:
         A lane is a sample's number, and names its random draws. The decoder must have a sequence for each.
         """
         running, ids = list(lanes), np.zeros(self.decoder.batch, np.int32)
+        started, passed = time.perf_counter(), self.decoder.passed
         for step in range(self.settings.tokens):
             if step:
                 logits = self.decoder.append(self.vocabulary.to_rows(ids))
@@ -100,6 +115,14 @@ class Generator:
             for lane in running:
                 full = self.vocabulary.expand(logits[lanes.index(lane)])[: self.tokenizer.size]  # less any padding
                 ids[lanes.index(lane)] = drawn[lane] = sample(full, self.settings, step, lane)
+            now = time.perf_counter()
+            if step:
+                self.timings.decode_tokens += len(drawn)
+                self.timings.decode_seconds += now - started
+            else:
+                self.timings.prompt_tokens += self.decoder.passed - passed
+                self.timings.prompt_seconds += now - started
+            started = now
             yield drawn
             running = [lane for lane in running if drawn[lane] not in stops]
             if not running:
@@ -111,12 +134,3 @@ class Generator:
         for drawn in self.generate(prompt, range(lane, lane + 1), stops):
             if drawn[lane] not in stops:
                 yield spell(drawn[lane])
-
-
-def sample_text(
-    weights: Parameters, tokenizer: Tokenizer, vocabulary: Vocabulary, prompt: str, tokens: int, seed: int
-) -> str:
-    """The prompt and one continuation, at the default settings."""
-    ids = tokenizer.encode_prompt(prompt)
-    decoder = Decoder(weights, 1, len(ids) + tokens, len(ids))
-    return prompt + "".join(Generator(decoder, tokenizer, vocabulary, Sampling(tokens=tokens, seed=seed)).stream(ids))

@@ -1,5 +1,6 @@
 """Talk to a model, one line a message. /new forgets the conversation, Ctrl-C cuts a reply short, and Ctrl-D leaves."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +13,9 @@ TYPICAL_MESSAGE = 64  # tokens
 
 
 def main(argv: list[str]) -> None:
-    arguments = model_parser("chat", __doc__, ChatOptions).parse_args(argv)
+    parser = model_parser("chat", __doc__, ChatOptions)
+    parser.add_argument("--json", action="store_true", help="print each reply and its timings as an object on one line")
+    arguments = parser.parse_args(argv)
     options = ChatOptions.build(arguments.values)
 
     from data.chat import for_chat
@@ -27,13 +30,19 @@ def main(argv: list[str]) -> None:
     conversation = Conversation(Generator(decoder, tokenizer, checkpoint.vocabulary, options), options.system)
     if checkpoint.tokenizer.chat_template is None:
         print("This model has no chat template, so it may never have seen a chat. Try `plait sample`.", file=sys.stderr)
+    if arguments.json:
+        decoder.warm_up()
     for message in messages():
         if message == "/new":
             conversation.forget()
             continue
         try:
-            for text in conversation.reply(message):
-                print(text, end="", flush=True)
+            if arguments.json:
+                reply = {"text": "".join(conversation.reply(message)), "prompt_ids": conversation.prompt}
+                print(json.dumps(reply | vars(conversation.generator.timings)), end="")
+            else:
+                for text in conversation.reply(message):
+                    print(text, end="", flush=True)
         except (KeyboardInterrupt, UserError) as error:
             if not sys.stdin.isatty():
                 raise

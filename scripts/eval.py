@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,7 @@ def main(argv: list[str]) -> None:
     scorer, totals = Scorer(load(checkpoint, options), checkpoint.vocabulary), Totals()
     rows: list[tuple[Any, ...]] = []
     count = math.ceil(len(batches.windows.all()) / size)
+    started = time.perf_counter()
     for padded, padded_ids in tqdm(batches.evaluation(size), "scoring", count, leave=False, disable=None):
         batch, ids = trimmed(padded, padded_ids)
         scores = scorer(batch)
@@ -66,6 +68,7 @@ def main(argv: list[str]) -> None:
         "perplexity": math.exp(min(totals.loss, math.log(sys.float_info.max))),
         "bits_per_byte": totals.bits_per_byte,
         "tokens": int(totals.tokens),
+        "seconds": time.perf_counter() - started,
     }
     (print_json if arguments.json else print_table)(summary, rows)
 

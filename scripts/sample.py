@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -23,16 +22,6 @@ class Sample:
     text: str  # with the prompt
     ids: list[int] = field(default_factory=list)  # those drawn, less a final stop
     stopped: bool = False
-
-
-@dataclass
-class Timings:
-    """Reading the prompt gives each sample's first token, and decoding gives the rest."""
-
-    prompt_tokens: int = 0
-    prompt_seconds: float = 0.0
-    decode_tokens: int = 0
-    decode_seconds: float = 0.0
 
 
 def main(argv: list[str]) -> None:
@@ -54,29 +43,28 @@ def main(argv: list[str]) -> None:
     generator = Generator(decoder, checkpoint.tokenizer, checkpoint.vocabulary, options)
     if arguments.json:
         decoder.warm_up()
-        samples, timings = draw(generator, prompt, options, show=lambda samples, finished: None)
+        samples = draw(generator, prompt, options, show=lambda samples, finished: None)
         report = {"prompt": options.prompt, "prompt_ids": prompt, "seed": options.seed}
-        print(json.dumps(report | {"samples": [vars(sample) for sample in samples]} | vars(timings)))
+        print(json.dumps(report | {"samples": [vars(sample) for sample in samples]} | vars(generator.timings)))
     else:
-        _, timings = draw(generator, prompt, options, show=Printer())
+        draw(generator, prompt, options, show=Printer())
+        timings = generator.timings
         speed = f"{timings.decode_tokens / timings.decode_seconds:,.0f} tokens/s, " if timings.decode_tokens else ""
         print(f"[{speed}--seed {options.seed}]", file=sys.stderr)
 
 
 def draw(
     generator: Generator, prompt: list[int], options: SampleOptions, show: Callable[[list[Sample], int], None]
-) -> tuple[list[Sample], Timings]:
+) -> list[Sample]:
     """All the samples, a batch at a time. After each step, `show` gets them and how many are certainly finished."""
     tokenizer, decoder = generator.tokenizer, generator.decoder
     stops = tokenizer.stops if options.stop else ()
     samples: list[Sample] = []
-    timings = Timings()
     for first in range(0, options.count, decoder.batch):
         lanes = range(first, min(first + decoder.batch, options.count))
         samples += [Sample(options.prompt) for _ in lanes]
         spell = {lane: tokenizer.decoder(prompt) for lane in lanes}
-        started = time.perf_counter()
-        for step, drawn in enumerate(generator.generate(prompt, lanes, stops)):
+        for drawn in generator.generate(prompt, lanes, stops):
             for lane, token in drawn.items():
                 if token in stops:
                     samples[lane].stopped = True
@@ -84,15 +72,8 @@ def draw(
                     samples[lane].ids.append(token)
                     samples[lane].text += spell[lane](token)
             show(samples, min(drawn))
-            now = time.perf_counter()
-            if step:
-                timings.decode_tokens += len(drawn)
-                timings.decode_seconds += now - started
-            elif not first:  # later batches find the prompt in the cache
-                timings.prompt_tokens, timings.prompt_seconds = min(len(prompt), decoder.window), now - started
-            started = now
         show(samples, len(samples))
-    return samples, timings
+    return samples
 
 
 class Printer:

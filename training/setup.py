@@ -1,32 +1,28 @@
-"""From the keys that the user set to a run that is ready for its next step."""
+"""From the keys that the user set to a new run that is ready for its first step."""
 
 import gc
-import math
-from pathlib import Path
 
-from configs import loader
 from configs.errors import UserError
 from configs.keys import Values
-from configs.schema import LENGTHS, Config, Hardware, merge
+from configs.schema import Config, Hardware
 from data import corpus as corpora
 from data.batches import Batches
 from data.corpus import Corpus
 from data.splits import Records
 from model import parameters
-from model.files.checkpoint import LAST, RESUMABLE, Checkpoint
+from model.files.checkpoint import Checkpoint
 from model.files.loading import inherit, open_model
 from ops.cores import usable_cores
 from ops.interface import Ops
 from training import budget, defaults
 from training.devices import choose_device
-from training.folder import CONFIG, RunFolder, check_vacant, find_run
+from training.folder import RunFolder, check_vacant
 from training.memory import check_memory
 from training.pacing import FEWEST_STEPS, measure_speed
 from training.ranks import Ranks
 from training.recorder import Recorder, check_tensorboard
-from training.report import command, say
+from training.report import say
 from training.run import Progress, Run
-from training.schedule import with_length
 from training.summary import introduce
 
 
@@ -40,21 +36,9 @@ def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: b
     check_tensorboard(config)
     ops, machine = open_hardware(config, ranks)
 
-    chosen: Values = {}
-    allowance, flops, timed = 0.0, budget.DEFAULT_FLOPS, config.train.minutes
-    if timed:
-        speed = ranks.broadcast(measure_speed(ops, machine["threads"]))
-        allowance, flops = -speed.spent, 60 * timed * speed.flops * ranks.count
-    if budget.applies(given):
-        chosen = budget.choose_vocabulary(given, ranks.leader_first(lambda: corpora.size(config.data)), flops)
-    corpus = prepare(Config.of(base, chosen, given), source, ranks)
+    speed = ranks.broadcast(measure_speed(ops, machine["threads"])) if config.train.minutes else None
+    corpus, chosen, flops = plan(given, source, base, ranks, speed.flops if speed else None)
     rows = corpus.vocabulary.rows
-    chosen |= from_data(corpus, source, given)
-    if budget.applies(given):
-        flops = flops if timed else budget.default_flops(len(corpus.train))
-        chosen |= budget.choose(chosen | given, len(corpus.train), rows, flops)
-    elif "optim.lr" not in base | given:
-        chosen["optim.lr"] = budget.learning_rate(config)
     config = Config.of(base, chosen, given, machine)
     check_memory(ops, config, rows, ranks)
 
@@ -62,9 +46,10 @@ def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: b
     steps = defaults.length(config, batches.count)
     if steps is None:
         fitting = round(flops / budget.flops_per_token(config.model, rows) / budget.step_tokens(config))
-        steps = max(fitting, FEWEST_STEPS if timed else defaults.FEWEST_DEFAULT_STEPS)
+        steps = max(fitting, FEWEST_STEPS if speed else defaults.FEWEST_DEFAULT_STEPS)
     held_out = len(corpus.held_out or ())
     config = defaults.resolved(config, chosen | given, steps, parameters.count(config.model, rows), held_out)
+    allowance = -speed.spent if speed else 0.0
     progress = Progress(corpus.fingerprint, asked, minutes=given.get("train.minutes"), allowance=allowance)
     run = Run(config, corpus, batches, ops, ranks, progress)
     if source:
@@ -80,69 +65,38 @@ def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: b
     return run
 
 
-def resume(name: str, given: Values, ranks: Ranks) -> Run:
-    path = find_run(name)
-    if Path(given.pop("out", path)).resolve() != path.resolve():
-        raise UserError(f"--resume goes on in {path}, so --out cannot name another folder. Copy the folder first.")
-    folder = RunFolder(path) if ranks.leads else None
-    if not ranks.broadcast((path / LAST).exists()):
-        return start_over(path, given, ranks, folder)
-
-    saved = Checkpoint.load(path / LAST)
-    if saved.slots != RESUMABLE:
-        raise UserError(f"{path / LAST} has no optimizer state, so it cannot be resumed. Train from it with --init.")
-    progress = Progress(**saved.progress)
-    config = defaults.resumed(saved.config.changed(progress.hardware), given)
-    progress.hardware = hardware(config)
-    check_tensorboard(config)
-    ops, machine = open_hardware(config, ranks)
-    corpus = prepare(config, saved, ranks)
-    if corpus.fingerprint != progress.fingerprint:
-        raise UserError(
-            f"The data has changed since this run began: {', '.join(config.data.path + config.data.val_path)}.\n"
-            "Point data.path and data.val_path at the original, or start a new run on this data with --init."
-        )
-    config = config.changed(machine)
-    check_memory(ops, config, corpus.vocabulary.rows, ranks)
-    batches = training_batches(config, corpus)
-    if any(name in given for name in LENGTHS):
-        config = lengthened(config, given, progress, batches.count)
-
-    run = Run(config, corpus, batches, ops, ranks, progress)
-    for weight in run.weights:
-        for slot in ("value", *run.optimize.moments(weight)):
-            run.weights.write(weight, saved.read(weight, slot), slot)
-    if folder:
-        record(run, folder, progress.step + 1, saved.describe(), {})
-        if config.train.restarts != saved.config.train.restarts:
-            say(f"The learning rate had decayed, so it warms up again over {config.optim.warmup:,} steps.")
-        if 0 < progress.step == saved.config.train.steps != run.steps:
-            saved.save(kept := path / f"finished-{progress.step}.safetensors")
-            say(f"The finished model is kept as {kept}.")
-        if progress.step == run.steps:
-            longer = command("train", "--resume", path, "--train.steps", str(2 * run.steps or 1000))
-            say(f"This run has finished. To lengthen it:\n  {longer}")
-    return run
-
-
-def start_over(path: Path, given: Values, ranks: Ranks, folder: RunFolder | None) -> Run:
-    """For a run that was killed before its first checkpoint."""
-    planned = loader.load(str(path / CONFIG))
-    defaults.resumed(Config.of(planned), given)
-    if folder:
-        say(f"{path} has no checkpoint yet, so the run starts again from its {CONFIG}.")
-    values = merge(planned, given)
-    return start({name: value for name, value in values.items() if value is not None}, ranks, folder, again=True)
+def plan(
+    given: Values, source: Checkpoint | None, base: Values, ranks: Ranks, speed: float | None
+) -> tuple[Corpus, Values, float]:
+    """The data, values for the unset keys, and the FLOP to spend. `speed` is one rank's FLOP/s, in a timed run."""
+    config = Config.of(base, given)
+    flops = 60 * (config.train.minutes or 0) * speed * ranks.count if speed else budget.DEFAULT_FLOPS
+    chosen: Values = {}
+    if budget.applies(given):
+        chosen = budget.choose_vocabulary(given, ranks.leader_first(lambda: corpora.size(config.data)), flops)
+    corpus = prepare(Config.of(base, chosen, given), source, ranks)
+    chosen |= from_data(corpus, source, given)
+    if budget.applies(given):
+        flops = flops if speed else budget.default_flops(len(corpus.train))
+        chosen |= budget.choose(chosen | given, len(corpus.train), corpus.vocabulary.rows, flops)
+    elif "optim.lr" not in base | given:
+        chosen["optim.lr"] = budget.learning_rate(config)
+    return corpus, chosen, flops
 
 
 def preview(given: Values) -> str:
+    """With the tokenizer and the context that the run itself would choose."""
     from data.preview import preview as examples
 
-    source, base = origin(given, Ranks())
-    corpus = prepare(Config.of(base, given), source, Ranks())
+    ranks, speed = Ranks(), None
+    source, base = origin(given, ranks)
+    if given.get("train.minutes") and budget.applies(given):
+        ops, machine = open_hardware(Config.of(base, given), ranks)
+        speed = measure_speed(ops, machine["threads"]).flops
+    corpus, chosen, _ = plan(given, source, base, ranks, speed)
     for note in corpus.notes:
         say(note)
-    return examples(corpus, Config.of(base, from_data(corpus, source, given), given).model.seq_len)
+    return examples(corpus, Config.of(base, chosen, given).model.seq_len)
 
 
 def origin(given: Values, ranks: Ranks) -> tuple[Checkpoint | None, Values]:
@@ -165,21 +119,6 @@ def from_data(corpus: Corpus, source: Checkpoint | None, given: Values) -> Value
     elif budget.applies(given) and isinstance(corpus.train, Records) and not corpus.train.divisible.all():
         found = {"model.seq_len": corpus.natural_seq_len(budget.CONTEXT_RANGE[1])}
     return {name: value for name, value in found.items() if name not in given}
-
-
-def lengthened(config: Config, given: Values, progress: Progress, windows: int) -> Config:
-    """With the total length that `given` asks for. Sets the minutes in `progress`."""
-    asked = Config.of(config.flat(), given)
-    if progress.minutes and progress.minutes == asked.train.minutes:
-        return config
-    total, progress.minutes = defaults.length(asked, windows) or 0, asked.train.minutes
-    if progress.minutes:
-        total = math.ceil(max(progress.step, FEWEST_STEPS) * 60 * progress.minutes / progress.seconds)
-        if 60 * progress.minutes <= progress.seconds:
-            raise UserError(f"--minutes is the run's total, and it has had {progress.seconds / 60:.2f} already.")
-    if total <= progress.step and total != config.train.steps:
-        raise UserError(f"The length asked for is {total:,} steps in all, and this run has taken {progress.step:,}.")
-    return with_length(config, progress.step, total)
 
 
 def hardware(config: Config) -> Values:

@@ -8,6 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from configs.keys import Values
+from configs.options import Sampling
 from model import parameters
 from model.files.formats import exportable
 from model.files.loading import load_weights, open_model
@@ -55,15 +56,18 @@ def say_stopped(folder: Path, step: int, ranks: int) -> None:
     say(f"Stopped after step {step:,}, and saved. To go on:\n  {launcher}{command('train', '--resume', folder)}")
 
 
-def conclude(folder: Path, progress: Progress, ops: Ops) -> None:
+def conclude(folder: Path, progress: Progress, ops: Ops, question: list[int]) -> None:
     """Call this once the run is let go of: the sample's copy of the weights takes its place in memory."""
-    from model.generation import sample_text
+    from model.generation import Decoder, Generator
 
     gc.collect()
     say(f"Took {progress.step:,} steps in {tqdm.format_interval(progress.seconds)}. {outcome(read_metrics(folder))}")
     model = open_model(str(folder))
     tokens = int(clamp(SAMPLE_WORK / parameters.count(model.config.model, model.vocabulary.rows), *SAMPLE_TOKENS_RANGE))
-    text = sample_text(load_weights(model, ops), model.tokenizer, model.vocabulary, "", tokens, model.config.seed)
+    prompt, settings = question or [model.tokenizer.start], Sampling(tokens=tokens, seed=model.config.seed)
+    decoder = Decoder(load_weights(model, ops), 1, len(prompt) + tokens, len(prompt))
+    drawn = Generator(decoder, model.tokenizer, model.vocabulary, settings).stream(prompt)
+    text = model.tokenizer.decode(question) + "".join(drawn)
     say("A sample:\n")
     with suppress(OSError):
         print(text.strip(), flush=True)

@@ -33,3 +33,15 @@ def test_lines_are_sampled_whole_in_any_locale(plait, tmp_path):
     drawn = plait("sample", "run", "--count", 20, "--top-p", 0.9, "--seed", 1, env=legacy).stdout.split()
     assert len(drawn) == 20
     assert set(drawn) == set(names)
+
+
+def test_a_run_on_prompts_ends_with_an_answer_to_one(plait, tmp_path):
+    path = save(tmp_path / "pairs.jsonl", [{"prompt": "Well? ", "completion": "yes"}] * 4)
+    done = plait("train", "--data", path, "--data.tokenizer", "byte", "--train.steps", 150, *TINY, *QUICK)
+    assert done.stdout == "Well? yes\n"
+
+
+def test_the_preview_has_the_context_that_the_run_would_choose(plait, tmp_path):
+    flags = ["--data", "bundled:austen", "--device", "cpu"]
+    assert "Example 1: 257 tokens" in plait("train", *flags, "--preview").stdout
+    assert "Example 1: 33 tokens" in plait("train", *flags, "--model.seq_len", 32, "--preview").stdout

@@ -103,6 +103,14 @@ def test_chat_answers_stops_and_outlasts_its_context(plait, talker):
     assert "seq_len" in plait("chat", talker, stdin="ping" * 30, status=2).stderr
 
 
+def test_chat_reports_that_a_later_turn_reads_only_what_it_adds(plait, talker):
+    done = plait("chat", talker, "--temperature", 0, "--tokens", 5, "--json", stdin="ping\ntick\n")
+    first, second = map(json.loads, done.stdout.splitlines())
+    assert (first["text"], second["text"], second["decode_tokens"]) == ("pong", "tock", 4)
+    assert first["prompt_tokens"] == len(first["prompt_ids"])
+    assert second["prompt_tokens"] == len(second["prompt_ids"]) - len(first["prompt_ids"]) - len("pong")
+
+
 def test_info_lists_devices_and_presets(plait):
     listed = [line.split()[0] for line in plait("info").stdout.splitlines() if line.startswith("  ")]
     assert {"cpu", "metal", "cuda", "austen", "stories15m"} <= set(listed)
