@@ -1,34 +1,33 @@
 """Times saving, resuming and exporting a 110M-parameter model, beside the disk's own time for as many bytes.
 
-    python -m benchmarks.files [--folder DIR] [--dim N] [--layers N] [--vocabulary N]
-
-Writes are flushed to the disk, and reads come from the page cache, on both sides. Exports run as whole commands.
+On both sides reads start from an empty page cache, which needs Linux, and writes are flushed to the disk. Start-up is
+the same job on a tiny model with the same tokenizer.
 """
 
 import argparse
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import psutil
 
-from configs.schema import Config
-from data.corpus import prepare
-from data.vocabulary import Vocabulary
-from model.files.checkpoint import RESUMABLE, Checkpoint
-from model.parameters import Parameters, count
-from ops.devices import open_device
+from benchmarks.training import PLAIT, run
+from model.files.checkpoint import BEST, LAST
+from training import resuming
+from training.ranks import Ranks
 
-CORPUS = Path(__file__).parent.parent / "data" / "corpora" / "austen.txt.xz"
+ONE_STEP = (
+    "--data bundled:austen --data.tokenizer sentencepiece --data.vocab_size 16000 --data.compact false --device cpu "
+    "--model.seq_len 64 --train.batch_size 1 --train.steps 1 --train.eval_tokens 64"
+)
+SIZES = {"large": "--model.dim 768 --model.layers 14 --model.heads 12", "tiny": "--model.dim 32 --model.layers 1"}
 EXPORTS = [("hf", "f32"), ("hf", "bf16"), ("gguf", "f32"), ("gguf", "f16"), ("gguf", "q8_0"), ("llama2c", "f32")]
 BLOCK, MIB, REPEATS = 2**23, 2**20, 3
 
@@ -70,56 +69,63 @@ def plain_read(path: Path) -> None:
             pass
 
 
-def restore(weights: Parameters, path: Path) -> None:
-    saved = Checkpoint.load(path)
-    for name in weights:
-        for slot in RESUMABLE:
-            weights.write(name, saved.read(name, slot), slot)
+def evict(path: Path) -> None:
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def compare(name: str, job: Callable[[], object], out: Path, writes: bool = True) -> None:
-    """The two sides alternate, and each one's best time counts. `out` is the folder that the job writes or reads."""
-    ours, disk = [], []
+def resume(folder: Path) -> None:
+    """Until it announces the run, which is then ready for a step."""
+    with subprocess.Popen([*PLAIT, "train", "--resume", folder], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("Run"))
+        process.kill()
+
+
+def export(format: str, dtype: str, out: Path, folder: Path) -> None:
+    run([*PLAIT, "export", str(folder), str(out), "--format", format, "--dtype", dtype])
+
+
+def compare(name: str, job: Callable[[Path], object], scratch: Path, reads: str = "", writes: str = "") -> None:
+    """`job` takes a run's folder, and `reads` one file in it. `writes` is a pattern. Each side's best time counts."""
+    ours, start_up, disk = [], [], []
     for _ in range(REPEATS):
+        for size, times in (("tiny", start_up), ("large", ours)):
+            shutil.rmtree(scratch / "out", ignore_errors=True)
+            if reads:
+                evict(scratch / size / reads)
+            times.append(measure(partial(job, scratch / size)))
+        read = written = seconds = 0
+        if reads:
+            evict(source := scratch / "large" / reads)
+            read, seconds = source.stat().st_size, measure(partial(plain_read, source))[0]
         if writes:
-            shutil.rmtree(out, ignore_errors=True)
-            out.mkdir()
-        ours.append(measure(job))
-        files, probe = list(out.iterdir()), out.with_name("probe")
-        size = sum(file.stat().st_size for file in files)
-        disk.append(measure(partial(plain_write, probe, size) if writes else partial(plain_read, *files))[0])
-        probe.unlink(missing_ok=True)
-    seconds, memory = min(ours)[0], max(memory for _, memory in ours)
-    print(f"| {name} | {size / MIB:,.0f} | {seconds:.2f} | {min(disk):.2f} | {memory / MIB:,.0f} |", flush=True)
+            written = sum(file.stat().st_size for file in scratch.glob(writes))
+            seconds += measure(partial(plain_write, scratch / "probe", written))[0]
+            (scratch / "probe").unlink()
+        disk.append(seconds)
+    sizes = [f"{size / MIB:,.0f}" if size else "" for size in (read, written, max(memory for _, memory in ours))]
+    seconds = [f"{each:.2f}" for each in (min(ours)[0], min(start_up)[0], min(disk))]
+    print(f"| {name} | {' | '.join(sizes + seconds)} |", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")
-    parser.add_argument("--dim", type=int, default=768)
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--vocabulary", type=int, default=32000)
     args = parser.parse_args()
-    data = {"data.path": str(CORPUS), "data.tokenizer": "sentencepiece", "data.vocab_size": args.vocabulary}
-    config = Config.of(data, {"model.dim": args.dim, "model.layers": args.layers, "model.heads": args.dim // 64})
-    tokenizer = prepare(config.data).tokenizer
-    weights = Parameters(open_device("cpu"), config.model, args.vocabulary, trainable=True)
-    weights.initialise(seed=0)
-    for name in weights:
-        for slot in RESUMABLE[1:]:
-            weights.write(name, np.square(weights.read(name)), slot)
-    checkpoint = Checkpoint(config, tokenizer, Vocabulary.full(args.vocabulary), weights.read, RESUMABLE)
-
-    print(f"{count(config.model, args.vocabulary):,} parameters\n")
-    print("| job | file MiB | seconds | the disk's seconds | added memory MiB |\n| --- | --- | --- | --- | --- |")
-    with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        run, out = Path(scratch, "run"), Path(scratch, "export")
-        last = run / "last.safetensors"
-        compare("save", lambda: checkpoint.save(last), run)
-        compare("resume", lambda: restore(weights, last), run, writes=False)
+    print("| job | MiB read | MiB written | added memory MiB | seconds | start-up | the disk's seconds |")
+    print("| --- " * 7 + "|")
+    with tempfile.TemporaryDirectory(dir=args.folder) as name:
+        scratch = Path(name)
+        for size, flags in SIZES.items():
+            run([*PLAIT, "train", *ONE_STEP.split(), *flags.split(), "--out", str(scratch / size)])
+        compare("resume", resume, scratch, reads=LAST)
         for format, dtype in EXPORTS:
-            command = [sys.executable, "-m", "plait", "export", run, out, "--format", format, "--dtype", dtype]
-            compare(f"export {format} {dtype}", partial(subprocess.run, command, check=True, capture_output=True), out)
+            job = partial(export, format, dtype, scratch / "out")
+            compare(f"export `{format}` {dtype}", job, scratch, reads=BEST, writes="out/*")
+        large, tiny = (resuming.resume(str(scratch / size), {}, Ranks()) for size in SIZES)
+        with closing(large), closing(tiny):
+            runs = {"large": large, "tiny": tiny}
+            compare("save", lambda folder: runs[folder.name].save(), scratch, writes=f"large/{LAST}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One peer's timing for benchmarks.inference, as JSON. Generation is warmed up first; scoring is timed from outside.
+"""One peer's timing for benchmarks.inference, as JSON. Generation is warmed up first.
 
 llama.cpp is `pip install llama-cpp-python`, which compiles it for this processor.
 """
@@ -74,12 +74,12 @@ def transformers_generation(args: argparse.Namespace) -> dict[str, float]:
 
 
 def transformers_scoring(args: argparse.Namespace) -> dict[str, float]:
-    """The windows of `plait eval`."""
+    """The windows of `plait eval`, padded to whole batches. The seconds leave out the first batch's warming up."""
     from transformers import AutoTokenizer
 
     (torch, model), text = load(args), Path(args.input).read_text(encoding="utf-8")
     ids = torch.tensor(AutoTokenizer.from_pretrained(args.model).encode(text, add_special_tokens=False))
-    functional, padding = torch.nn.functional, (0, -(len(ids) - 1) % args.seq_len)
+    functional, padding = torch.nn.functional, (0, -(len(ids) - 1) % (args.batch * args.seq_len))
     tokens = functional.pad(ids[:-1], padding).view(-1, args.seq_len)
     targets = functional.pad(ids[1:], padding, value=-100).view(-1, args.seq_len)
 
@@ -88,8 +88,12 @@ def transformers_scoring(args: argparse.Namespace) -> dict[str, float]:
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
 
     score = torch.compile(nats, dynamic=False) if args.peer == "compile" else nats
-    batches = zip(tokens.split(args.batch), targets.split(args.batch), strict=True)
-    return {"loss": sum(score(*batch).item() for batch in batches) / (len(ids) - 1)}
+    total, times = 0.0, []
+    for batch in zip(tokens.split(args.batch), targets.split(args.batch), strict=True):
+        total += score(*batch).item()
+        times.append(time.perf_counter())
+    token_seconds = (times[-1] - times[0]) / tokens[args.batch :].numel()
+    return {"loss": total / (len(ids) - 1), "seconds": token_seconds * (len(ids) - 1)}
 
 
 PEERS = {

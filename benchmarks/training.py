@@ -19,10 +19,13 @@ PLAIT = [sys.executable, "-m", "plait"]
 INTERVALS = 12
 
 
-def run(command: list[str]) -> tuple[str, float]:
+def run(command: list[str], stdin: str = "") -> tuple[str, float]:
     """A command's output and its peak resident MiB."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=out, stderr=err).pid, 0)
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=out, stderr=err)
+        with process.stdin:
+            process.stdin.write(stdin.encode())
+        _, status, usage = os.wait4(process.pid, 0)
         out.seek(0)
         err.seek(0)
         if status:
@@ -43,8 +46,14 @@ def metrics(flags: list[str], launcher: Sequence[str] = ()) -> tuple[list[dict[s
         return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()], peak
 
 
+def median_speed(lines: Sequence[dict[str, float]]) -> float:
+    """Tokens/s between the lines of metrics.jsonl."""
+    pairs = itertools.pairwise(lines)
+    return statistics.median((b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in pairs)
+
+
 def time_plait(shape: Shape, machine: list[str], steps: int, launcher: Sequence[str] = ()) -> dict[str, float]:
-    """The median speed between the lines of metrics.jsonl, on random tokens."""
+    """On random tokens."""
     flags = [*shape.flags(), *machine, "--optim.name", "adamw"]
     length = ["--train.steps", str(max(steps, 5)), "--train.log_every", str(max(1, steps // INTERVALS))]
     with tempfile.TemporaryDirectory() as folder:
@@ -53,8 +62,7 @@ def time_plait(shape: Shape, machine: list[str], steps: int, launcher: Sequence[
         lines, peak = metrics([*flags, *length, "--data", str(tokens), "--data.val_fraction", "0"], launcher)
     if "cpu" not in machine:
         peak = json.loads(run([*PLAIT, "bench", *flags, "--json"])[0])["peak_mib"]
-    speeds = [(b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in itertools.pairwise(lines)]
-    return {"tokens_per_s": statistics.median(speeds), "peak_mib": peak}
+    return {"tokens_per_s": median_speed(lines), "peak_mib": peak}
 
 
 def main() -> None:

@@ -1,0 +1,71 @@
+"""Times what a user waits for beside training: start-up, and a default run's evaluating, logging and saving."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import train
+from benchmarks.shapes import SHAPES
+from benchmarks.training import PLAIT
+from training.run import Run
+
+ONE_STEP = ["train", *SHAPES["char"].flags(), "--data", "bundled:austen", "--data.tokenizer", "char"]
+ONE_STEP += ["--train.steps", "1", "--data.val_fraction", "0", "--device", "cpu"]
+
+
+def seconds_to(words: str, arguments: list[str], **variables: str) -> float:
+    """From a command's start until it prints a line with these words."""
+    with tempfile.TemporaryDirectory() as folder:
+        started, command = time.perf_counter(), [*PLAIT, *arguments, "--out", folder]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, env=os.environ | variables, text=True, **pipes) as process:
+            times = [time.perf_counter() for line in process.stdout if words in line]
+    return times[0] - started
+
+
+def share_beside_steps(arguments: list[str]) -> float:
+    """Of the training loop's time, that in `Run.log`, which evaluates too, and `Run.save`."""
+    spent = {"loop": 0.0, "beside": 0.0}
+
+    def counted(name: str, function: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            started = time.perf_counter()
+            function(*args)
+            spent[name] += time.perf_counter() - started
+
+        return call
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryFile("w", encoding="utf-8") as said,
+        contextlib.redirect_stdout(said),
+        contextlib.redirect_stderr(said),
+        patch.object(train, "train", counted("loop", train.train)),
+        patch.multiple(Run, log=counted("beside", Run.log), save=counted("beside", Run.save)),
+    ):
+        train.main([*arguments, "--out", folder])
+    return spent["beside"] / spent["loop"]
+
+
+def main() -> None:
+    print("| from the command to | seconds |\n| --- | --- |")
+    for name, words, arguments in [
+        ("`--help`", "usage", ["train", "--help"]),
+        ("a config error", "model.dim", ["train", "austen", "--model.dim", "wide"]),
+        ("the first finished step of `char`, with a warm cache", "step 1 of", ONE_STEP),
+    ]:
+        print(f"| {name} | {min(seconds_to(words, arguments) for _ in range(5)):.2f} |", flush=True)
+    with tempfile.TemporaryDirectory() as empty:
+        print(f"| the same with no cache | {seconds_to('step 1 of', ONE_STEP, NUMBA_CACHE_DIR=empty):.2f} |\n")
+    for arguments in (["austen"], ["--data", "bundled:austen"]):
+        share = share_beside_steps(arguments)
+        print(f"Evaluating, logging and saving take {share:.1%} of `plait train {' '.join(arguments)}`.", flush=True)
+
+
+if __name__ == "__main__":
+    main()
