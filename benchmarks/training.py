@@ -65,6 +65,16 @@ def time_plait(shape: Shape, machine: list[str], steps: int, launcher: Sequence[
     return {"tokens_per_s": median_speed(lines), "peak_mib": peak}
 
 
+def print_row(name: str, ours: list[dict[str, float]], theirs: list[dict[str, float]]) -> None:
+    """Each side's fastest run."""
+    plait, peer = (max(side, key=lambda found: found["tokens_per_s"]) for side in (ours, theirs))
+    print(
+        f"| {name} | {plait['tokens_per_s']:,.0f} | {peer['tokens_per_s']:,.0f} "
+        f"| {plait['tokens_per_s'] / peer['tokens_per_s']:.2f}× | {plait['peak_mib']:,.0f} | {peer['peak_mib']:,.0f} |",
+        flush=True,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", help=parse_shape.__doc__)
@@ -82,13 +92,7 @@ def main() -> None:
             theirs += [time_peer(shape, mode, args.device, args.seconds) for mode in modes]
             steps = round(2 * args.seconds * theirs[-1]["tokens_per_s"] / (shape.batch * shape.seq))
             ours.append(time_plait(shape, ["--device", args.device, "--precision", args.precision], steps))
-        plait, peer = (max(side, key=lambda found: found["tokens_per_s"]) for side in (ours, theirs))
-        print(
-            f"| {shape if name.startswith('random') else name} | {plait['tokens_per_s']:,.0f} "
-            f"| {peer['tokens_per_s']:,.0f} | {plait['tokens_per_s'] / peer['tokens_per_s']:.2f}× "
-            f"| {plait['peak_mib']:,.0f} | {peer['peak_mib']:,.0f} |",
-            flush=True,
-        )
+        print_row(str(shape) if name.startswith("random") else name, ours, theirs)
 
 
 if __name__ == "__main__":
