@@ -41,11 +41,14 @@ class Corpus:
         return min(limit, -(-int(needed) // CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE)
 
     def question(self) -> list[int]:
-        """The ids up to the first answer in one record, held out if any is. Empty for data without prompts."""
+        """The ids before the answer in the shortest record that has a prompt, held out if any data is. Or none."""
         split = self.held_out or self.train
-        if not isinstance(split, Records) or split.divisible[0]:
+        if not isinstance(split, Records) or split.divisible.all():
             return []
-        return list(split.ids[: (split.weights[: split.lengths[0]] != 0).argmax()].tolist())
+        shortest = np.where(split.divisible, len(split) + 1, split.lengths).argmin()
+        first = split.lengths[:shortest].sum()
+        answer = (split.weights[first : first + split.lengths[shortest]] != 0).argmax()
+        return split.ids[first : first + answer].tolist()
 
 
 def size(config: DataConfig) -> int:

@@ -44,4 +44,8 @@ def _marked(tokenizer: Tokenizer, ids: np.ndarray, weights: np.ndarray) -> str:
     for counted, run in groupby(zip(ids.tolist(), weights != 0, strict=True), key=lambda pair: pair[1]):
         words = "".join(decode(id) for id, _ in run)
         text += f"[[{words}]]" if counted else words
+    return printable(text)
+
+
+def printable(text: str) -> str:
     return CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from configs.keys import Values
 from configs.options import Sampling
+from data.preview import printable
 from model import parameters
 from model.files.formats import exportable
 from model.files.loading import load_weights, open_model
@@ -70,7 +71,7 @@ def conclude(folder: Path, progress: Progress, ops: Ops, question: list[int]) ->
     text = model.tokenizer.decode(question) + "".join(drawn)
     say("A sample:\n")
     with suppress(OSError):
-        print(text.strip(), flush=True)
+        print(printable(text.strip()), flush=True)
     next_command = command("chat" if model.tokenizer.chat_template else "sample", folder)
     say(f"\nThe model and its curves are in {folder}. Next, try:\n  {next_command}")
 
