@@ -17,6 +17,7 @@ PROBE_ROWS = 1024
 PROBE_SECONDS = 0.1
 FEWEST_STEPS = 3  # planned at first, so that the clock gets a say
 SLACK = 0.02  # of the time; a plan that would end this near the deadline stands
+FINAL_SLACK = 1.0  # seconds, to which that narrows as a long run nears its end
 WINDOW = 0.2  # of the time; the speed is that of this last stretch
 CHECKS = 50  # at least, in a run
 CLOSING_SECONDS = 0.2  # to draw the curves and the sample
@@ -63,7 +64,8 @@ class Pacer:
             pace = (now - began) / (step - then)
             closing = min(self.closing_steps * pace + self.closing_seconds, deadline / 2)
             fitting = (deadline - closing - now) / pace
-            if abs(step + fitting - total) * pace > SLACK * deadline:
+            slack = min(SLACK * deadline, FINAL_SLACK + max(deadline - now, 0) / 10)
+            if abs(step + fitting - total) * pace > slack:
                 total = step + max(1, round(fitting))
         self.history.append((step, now))
         self.due = step + max(1, min(step - self.history[0][0], (total - step) // 3, total // CHECKS))

@@ -37,12 +37,21 @@ def test_the_vocabulary_follows_the_corpus_unless_it_is_set():
     assert budget.choose_vocabulary({"data.tokenizer": "char"}, 10**8, 1e15) == {}
 
 
+def paced(total, deadline, pace):
+    """The time at which a run ends whose steps take `pace(now)`."""
+    pacer, step, now = Pacer(0, evaluation_steps=0, parameters=0), 0, 0.0
+    while step < total:
+        step, now = step + 1, now + pace(now)
+        if pacer.due <= step < total:
+            total = pacer.total(step, total, now, deadline)
+    return now
+
+
 @pytest.mark.parametrize("guess", [3, 6000, 10**6])
 @pytest.mark.parametrize("later_pace", [0.005, 0.01, 0.03])
 def test_the_pacer_ends_on_time_from_any_guess_and_through_a_change_of_speed(guess, later_pace):
-    pacer, step, total, now = Pacer(0, evaluation_steps=0, parameters=0), 0, guess, 0.0
-    while step < total:
-        step, now = step + 1, now + (0.01 if now < 30 else later_pace)
-        if pacer.due <= step < total:
-            total = pacer.total(step, total, now, deadline=60)
-    assert now == pytest.approx(60, rel=0.04)
+    assert paced(guess, 60, lambda now: 0.01 if now < 30 else later_pace) == pytest.approx(60, rel=0.04)
+
+
+def test_an_hour_that_slows_a_little_ends_within_seconds_of_its_time():
+    assert paced(5000, 3600, lambda now: 0.7 + 0.02 * now / 3600) == pytest.approx(3600, abs=3)
