@@ -5,6 +5,7 @@ the same job on a tiny model with the same tokenizer.
 """
 
 import argparse
+import io
 import os
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import closing, redirect_stderr, suppress
 from functools import partial
 from pathlib import Path
 
@@ -122,7 +123,8 @@ def main() -> None:
         for format, dtype in EXPORTS:
             job = partial(export, format, dtype, scratch / "out")
             compare(f"export `{format}` {dtype}", job, scratch, reads=BEST, writes="out/*")
-        large, tiny = (resuming.resume(str(scratch / size), {}, Ranks()) for size in SIZES)
+        with redirect_stderr(io.StringIO()):
+            large, tiny = (resuming.resume(str(scratch / size), {}, Ranks()) for size in SIZES)
         with closing(large), closing(tiny):
             runs = {"large": large, "tiny": tiny}
             compare("save", lambda folder: runs[folder.name].save(), scratch, writes=f"large/{LAST}")

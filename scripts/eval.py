@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from model.files.checkpoint import Checkpoint
     from training.evaluation import Scores
 
-BATCH_TOKENS = 4096
+GPU_BATCH_TOKENS = 4096
+THREAD_BATCH_TOKENS = 256  # on the CPU, so that activations stay in the cache
 READING = ("data.documents", "data.text", "data.prompt", "data.completion", "data.encoding")
 COLUMNS = ("id", "token", "log_probability", "likeliest_id", "likeliest")
 
@@ -41,15 +42,18 @@ def main(argv: list[str]) -> None:
 
     from data.batches import Batches
     from model.files.loading import open_model
+    from ops.cores import usable_cores
     from scripts.loading import load
     from training.evaluation import Scorer, Totals
 
     checkpoint = open_model(arguments.model)
     split = read(checkpoint, arguments.files, reading)
     seq_len = min(options.seq_len or checkpoint.config.model.seq_len, len(split))
-    batches, size = Batches(split, checkpoint.vocabulary, seq_len), max(BATCH_TOKENS // seq_len, 1)
+    batches = Batches(split, checkpoint.vocabulary, seq_len)
     say(batches.notes)
     scorer, totals = Scorer(load(checkpoint, options), checkpoint.vocabulary), Totals()
+    on_cpu = THREAD_BATCH_TOKENS * (options.threads or usable_cores())
+    size = max((on_cpu if scorer.ops.device == "cpu" else GPU_BATCH_TOKENS) // seq_len, 1)
     rows: list[tuple[Any, ...]] = []
     count = math.ceil(len(batches.windows.all()) / size)
     started = time.perf_counter()
