@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The tables under "Commands" in docs/performance.md. Needs Linux, the extra `peers` and llama-cpp-python.
+# The tables under "Commands" in docs/performance.md. Run nothing beside it.
+# Needs Linux, the extra `peers` and llama-cpp-python.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
