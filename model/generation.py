@@ -64,17 +64,22 @@ class Decoder:
             self.length = 0
 
     def _advance(self, end: int) -> np.ndarray:
-        run, length = (self.step, 1) if end == self.length + 1 else (self.prefill, self.chunk)
-        for past in range(self.length, end, length):
-            last = np.arange(self.batch, dtype=np.int32)[:, None] * length + min(end - past, length) - 1
-            (logits,) = run(self.rows[:, past : past + length].copy(), np.array([past], np.int32), last)
+        if end == self.length + 1:
+            (logits,) = self.step(*self._inputs(self.length, 1))
+        else:
+            for past in range(self.length, end, self.chunk):
+                last = np.arange(self.batch, dtype=np.int32)[:, None] * self.chunk + min(end - past, self.chunk) - 1
+                (logits,) = self.prefill(*self._inputs(past, self.chunk), last)
         self.length, self.passed = end, self.passed + end - self.length
         return np.ascontiguousarray(self.ops.numpy(logits).T)
 
-    def _logits(self, length: int, tokens: Tensor, past: Tensor, last: Tensor) -> tuple[Tensor, ...]:
+    def _inputs(self, past: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows[:, past : past + length].copy(), np.array([past], np.int32)
+
+    def _logits(self, length: int, tokens: Tensor, past: Tensor, last: Tensor | None = None) -> tuple[Tensor, ...]:
         layout = Layout(self.batch, length, self.heads, past=past, capacity=self.capacity)
         x, _ = Pass(self.weights, layout, caches=self.caches).forward(tokens)
-        return (self.ops.logits(head(self.weights), self.ops.pick(x, last)),)
+        return (self.ops.logits(head(self.weights), x if last is None else self.ops.pick(x, last)),)
 
 
 def chunk_length(tokens: int, multiple: int) -> int:
