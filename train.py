@@ -4,16 +4,16 @@ import sys
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from configs import loader
-from configs.errors import run_command
-from configs.keys import Values
-from configs.schema import Config
-from training.budget import provisional_shape
-from training.schedule import learning_rate
-from training.signals import StopRequest
+from plait.configs import loader
+from plait.configs.errors import run_command
+from plait.configs.keys import Values
+from plait.configs.schema import Config
+from plait.training.budget import provisional_shape
+from plait.training.schedule import learning_rate
+from plait.training.signals import StopRequest
 
 if TYPE_CHECKING:
-    from training.run import Run
+    from plait.training.run import Run
 
 
 def train(run: "Run", stop: StopRequest) -> None:
@@ -43,8 +43,8 @@ def train(run: "Run", stop: StopRequest) -> None:
 
 def launch(given: Values, resume: str | None) -> None:
     """Set up on every rank, train, and let the leader tell how it went."""
-    from training import resuming, setup, summary
-    from training.ranks import joined
+    from plait.training import resuming, setup, summary
+    from plait.training.ranks import joined
 
     with joined() as ranks:
         run = resuming.resume(resume, given, ranks) if resume else setup.start(given, ranks)
@@ -73,7 +73,7 @@ def main(argv: list[str]) -> None:
     if not (arguments.resume or "init" in given):  # those supply keys of their own
         Config.of(provisional_shape(given), given)
     if arguments.preview:
-        from training.setup import preview
+        from plait.training.setup import preview
 
         print(preview(given))
     else:

@@ -7,14 +7,14 @@ import numpy as np
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.shapes import Shape, parse_shape
-from configs.loader import config_parser, given
-from configs.schema import Config
-from data.batches import Batch
-from data.vocabulary import Vocabulary
-from model.parameters import Parameters
-from ops.cuda import gpu, launch
-from ops.devices import open_device
-from training.step import Step
+from plait.configs.loader import config_parser, given
+from plait.configs.schema import Config
+from plait.data.batches import Batch
+from plait.data.vocabulary import Vocabulary
+from plait.model.parameters import Parameters
+from plait.ops.cuda import gpu, launch
+from plait.ops.devices import open_device
+from plait.training.step import Step
 
 STEPS = 5
 

@@ -20,9 +20,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.training import PLAIT, run
-from model.files.checkpoint import BEST, LAST
-from training import resuming
-from training.ranks import Ranks
+from plait.formats.checkpoint import BEST, LAST
+from plait.training import resuming
+from plait.training.ranks import Ranks
 
 ONE_STEP = (
     "--data bundled:austen --data.tokenizer sentencepiece --data.vocab_size 16000 --data.compact false --device cpu "

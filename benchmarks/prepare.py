@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from configs.schema import DataConfig
-from data import cache, corpus, documents, files
-from data.tokenizer import Tokenizer
-from ops.cores import peak_memory
+from plait.configs.schema import DataConfig
+from plait.data import cache, corpus, documents, files
+from plait.data.tokenizer import Tokenizer
+from plait.ops.cores import peak_memory
 
 MB = 1_000_000
 LIBRARY_CHARACTERS = 40 * MB

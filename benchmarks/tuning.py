@@ -4,7 +4,7 @@ import argparse
 
 from benchmarks.shapes import Shape
 from benchmarks.training import median_speed, metrics, print_row, time_peer
-from model.files.loading import open_model
+from plait.formats.loading import open_model
 
 
 def main() -> None:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
-import train
 from benchmarks.shapes import SHAPES
 from benchmarks.training import PLAIT
-from training.run import Run
+from plait import train
+from plait.training.run import Run
 
 ONE_STEP = ["train", *SHAPES["char"].flags(), "--data", "bundled:austen", "--data.tokenizer", "char"]
 ONE_STEP += ["--train.steps", "1", "--data.val_fraction", "0", "--device", "cpu"]

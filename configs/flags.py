@@ -7,8 +7,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from configs.errors import UserError
-from configs.keys import Values, convert, shown_default, suggestion
+from plait.configs.errors import UserError
+from plait.configs.keys import Values, convert, shown_default, suggestion
 
 
 class Parser(argparse.ArgumentParser):

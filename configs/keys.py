@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
-from configs.errors import UserError
+from plait.configs.errors import UserError
 
 Values: TypeAlias = dict[str, Any]  # some keys and their values, such as {"model.dim": 256}
 

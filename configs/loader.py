@@ -7,11 +7,11 @@ from pathlib import Path
 
 import yaml
 
-from configs import yaml_file
-from configs.errors import UserError
-from configs.flags import Parser
-from configs.keys import Values, suggestion
-from configs.schema import Config, merge
+from plait.configs import yaml_file
+from plait.configs.errors import UserError
+from plait.configs.flags import Parser
+from plait.configs.keys import Values, suggestion
+from plait.configs.schema import Config, merge
 
 PRESETS = Path(__file__).parent / "presets"
 BUNDLED = "bundled:"  # a data path that begins so names a corpus shipped with plait

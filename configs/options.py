@@ -2,9 +2,9 @@
 
 import secrets
 
-from configs.flags import Parser
-from configs.keys import Count, Natural, Positive, Section, Seed, key
-from configs.schema import Hardware
+from plait.configs.flags import Parser
+from plait.configs.keys import Count, Natural, Positive, Section, Seed, key
+from plait.configs.schema import Hardware
 
 
 class Sampling(Section):

@@ -1,11 +1,11 @@
 """Every config key, with its type, range, default and description. YAML, flags, --help and the docs follow from it."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, ValidationInfo, field_validator, model_validator
 
-from configs.keys import (
+from plait.configs.keys import (
     Count,
     Fraction,
     Fractions,
@@ -18,6 +18,7 @@ from configs.keys import (
     Seed,
     Values,
     key,
+    numbers,
 )
 
 LENGTHS = ("train.steps", "train.epochs", "train.minutes")
@@ -46,25 +47,46 @@ class MhcConfig(Section):
     pre_scale: Positive = key(1.0, "multiplies each routed sublayer's input")
 
 
+class RopeScaling(Section):
+    factor: Positive = key(1.0, "divides the rotary frequencies, which stretches the context")
+    original_context: Count | None = key(None, "the context before stretching; with it, the scaling is Llama 3's")
+    low: Positive = key(1.0, "frequencies that turn fewer times than this in the original context are divided")
+    high: Positive = key(4.0, "those that turn more often than this are left alone")
+
+
 class ModelConfig(Section):
     dim: Count = key(256, "the width of the residual")
     layers: Count = key(4, "transformer blocks")
-    heads: Count = key(4, "attention heads; dim / heads must be even")
+    heads: Count = key(4, "attention heads")
+    head_size: Count | None = key(None, "the channels of one head, an even number (default: dim / heads)")
     kv_heads: Count = key(lambda above: above["heads"], "key/value heads, a divisor of heads (default: heads)")
     hidden: Count = key(
         lambda above: 32 * -(-above["dim"] // 12), "the feed-forward width (default: 8/3 dim, up to a multiple of 32)"
     )
-    seq_len: Count = key(256, "the context, in tokens")
+    seq_len: Count = key(256, "the training window, in tokens")
+    context: Count = key(
+        lambda above: above["seq_len"], "the longest sequence in use (default: seq_len, or under init the source's)"
+    )
     activation: Literal["swiglu", "geglu", "gelu"] = key("swiglu", "the feed-forward activation")
     dropout: Fraction = key(0.0, "the share dropped from the embedding and from each sublayer's output")
     tie_embeddings: bool = key(True, "use the embedding as the output head")
     rope_theta: Positive = key(10000.0, "the base of the rotary angles")
     norm_eps: Positive = key(1e-5, "added to the mean square in RMSNorm")
+    qkv_bias: bool = key(False, "add a bias to the queries, keys and values, as Qwen2 does")
+    qk_norm: bool = key(False, "apply RMSNorm to each head's queries and keys, as Qwen3 and Gemma 3 do")
+    post_norm: bool = key(False, "apply RMSNorm to each sublayer's output too, as Gemma 3 does")
+    embedding_scale: Positive = key(1.0, "multiplies the embedding")
+    score_scale: Positive | None = key(None, "multiplies the attention scores (default: 1 / √head_size)")
+    window: Count | None = key(None, "a sliding window: how many tokens each one attends to, itself included")
+    full_layers: Annotated[list[Natural], BeforeValidator(numbers)] = key([], "the layers that have no window")
+    window_rope_theta: Positive | None = key(None, "layers with a window take this rope_theta, with no scaling")
+    rope_scaling: RopeScaling = RopeScaling()
     mhc: MhcConfig = MhcConfig()
 
     @property
-    def head_size(self) -> int:
-        return self.dim // self.heads
+    def head_dim(self) -> int:
+        """`head_size`, resolved. The key stays unset where it follows from dim and heads, so those can be changed."""
+        return self.head_size or self.dim // self.heads
 
     @field_validator("mhc")
     @classmethod
@@ -76,10 +98,17 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def possible_shape(self) -> Self:
         dim, heads, (first, end) = f"model.dim ({self.dim})", f"model.heads ({self.heads})", self.mhc.layers
-        if self.dim % self.heads:
+        if self.dim % self.heads and not self.head_size:
             raise ValueError(f"{dim} must be a multiple of {heads}")
-        if self.head_size % 2:
-            raise ValueError(f"{dim} / {heads} gives a head size of {self.head_size}, and RoPE needs an even one")
+        if self.head_dim % 2:
+            origin = "model.head_size" if self.head_size else f"{dim} / {heads}"
+            raise ValueError(f"{origin} gives a head size of {self.head_dim}, and RoPE needs an even one")
+        if self.dim % 2:
+            raise ValueError(f"{dim} must be even")
+        if max(self.full_layers, default=0) >= self.layers:
+            raise ValueError(f"model.full_layers counts from 0, and must stay below model.layers ({self.layers})")
+        if self.rope_scaling.low >= self.rope_scaling.high:
+            raise ValueError("model.rope_scaling.low must be less than model.rope_scaling.high")
         if self.heads % self.kv_heads:
             raise ValueError(f"{heads} must be a multiple of model.kv_heads ({self.kv_heads})")
         if not first < end <= self.layers:
@@ -87,6 +116,11 @@ class ModelConfig(Section):
                 f"model.mhc.layers is [{first}, {end}), but needs first < end <= model.layers ({self.layers})"
             )
         return self
+
+
+class LoraConfig(Section):
+    rank: Natural | None = key(None, "the adapters' rank; 0 tunes every weight (default: plait chooses)", le=1024)
+    alpha: Positive | None = key(None, "an adapter's output is multiplied by alpha / rank (default: rank)")
 
 
 class TrainConfig(Section):
@@ -145,6 +179,7 @@ class Config(Hardware):
     init: str | None = key(None, "a model to fine-tune: a run, a checkpoint, a Hugging Face folder or a hub id")
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
 

@@ -12,9 +12,9 @@ from typing import Any
 import webencodings
 import yaml
 
-from configs.errors import UserError
-from configs.keys import Values, convert, suggestion
-from configs.schema import Config, YamlOnly
+from plait.configs.errors import UserError
+from plait.configs.keys import Values, convert, suggestion
+from plait.configs.schema import Config, YamlOnly
 
 MAX_BYTES = 1 << 22  # room for a saved config that lists thousands of files
 MAX_DEPTH = 8

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from configs.errors import UserError
-from data.splits import Records, Split, Stream
-from data.vocabulary import Vocabulary
+from plait.configs.errors import UserError
+from plait.data.splits import Records, Split, Stream
+from plait.data.vocabulary import Vocabulary
 
 
 class Batch(NamedTuple):

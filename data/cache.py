@@ -14,7 +14,7 @@ from typing import Any
 import platformdirs
 import tokenizers
 
-from configs.errors import UserError
+from plait.configs.errors import UserError
 
 INDEX = "index.json"
 KEPT_FOR = 30 * 24 * 3600  # seconds after its last use

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, NoReturn
 
-from configs.errors import UserError
-from data.documents import Message
-from data.tokenizer import END_OF_TEXT, TURN_END, TURN_START, Tokenizer
+from plait.configs.errors import UserError
+from plait.data.documents import Message
+from plait.data.tokenizer import END_OF_TEXT, TURN_END, TURN_START, Tokenizer
 
 # Noncharacters that pass through the template, to mark where each answer lands and where to break a typed marker.
 OPEN, CLOSE, BREAK = "\ufdd1", "\ufdd2", "\ufdd3"

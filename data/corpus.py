@@ -7,14 +7,14 @@ from difflib import get_close_matches
 
 import numpy as np
 
-from configs.errors import UserError
-from configs.schema import DataConfig
-from data import files, trained
-from data.pretrained import load_tokenizer
-from data.sources import TextSource, Tokenized, TokenSource
-from data.splits import Records, Split
-from data.tokenizer import Tokenizer
-from data.vocabulary import Vocabulary
+from plait.configs.errors import UserError
+from plait.configs.schema import DataConfig
+from plait.data import files, trained
+from plait.data.pretrained import load_tokenizer
+from plait.data.sources import TextSource, Tokenized, TokenSource
+from plait.data.splits import Records, Split
+from plait.data.tokenizer import Tokenizer
+from plait.data.vocabulary import Vocabulary
 
 LEARNED = ("bpe", "sentencepiece", "char")  # the tokenizers that depend on the data
 STREAM_CONTEXT = 512  # for fine-tuning on plain text

@@ -7,11 +7,11 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from configs.errors import UserError
-from configs.schema import DataConfig
-from data import files
-from data.records import Record, field_name, json_records, table_records
-from data.tokenizer import END_OF_TEXT
+from plait.configs.errors import UserError
+from plait.configs.schema import DataConfig
+from plait.data import files
+from plait.data.records import Record, field_name, json_records, table_records
+from plait.data.tokenizer import END_OF_TEXT
 
 Message: TypeAlias = dict[str, str]  # role and content
 

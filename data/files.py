@@ -15,7 +15,7 @@ from typing import Literal, TypeAlias
 
 import webencodings
 
-from configs.errors import UserError
+from plait.configs.errors import UserError
 
 Format: TypeAlias = Literal["text", "json", "table", "tokens"]
 

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator
 
-from data.documents import Piece
+from plait.data.documents import Piece
 
 
 def at_the_end(pieces: Iterable[Piece], characters: int, fraction: float) -> Iterator[tuple[Piece, bool]]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import tokenizers
 
-from configs.errors import UserError
-from data import sentencepiece
-from data.tokenizer import END_OF_TEXT, Tokenizer
+from plait.configs.errors import UserError
+from plait.data import sentencepiece
+from plait.data.tokenizer import END_OF_TEXT, Tokenizer
 
 SETTINGS = ["config.json", "special_tokens_map.json", "tokenizer_config.json", "generation_config.json"]  # later wins
 FILES = ["tokenizer.json", "tokenizer.model", "chat_template.jinja", *SETTINGS]

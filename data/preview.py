@@ -6,10 +6,10 @@ from itertools import groupby, islice
 
 import numpy as np
 
-from data.batches import Batches
-from data.corpus import Corpus
-from data.tokenizer import Tokenizer
-from data.vocabulary import Vocabulary
+from plait.data.batches import Batches
+from plait.data.corpus import Corpus
+from plait.data.tokenizer import Tokenizer
+from plait.data.vocabulary import Vocabulary
 
 EXAMPLES = 4
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these

@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from configs.errors import UserError
-from data import files
+from plait.configs.errors import UserError
+from plait.data import files
 
 Record: TypeAlias = dict[str, Any]
 

@@ -13,9 +13,9 @@ import numpy as np
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from configs.errors import UserError
-from data.tokenizer import TURN_END, TURN_START, Tokenizer, code_points
-from data.trained import check_size, learn
+from plait.configs.errors import UserError
+from plait.data.tokenizer import TURN_END, TURN_START, Tokenizer, code_points
+from plait.data.trained import check_size, learn
 
 SPACE = "▁"
 RESERVED = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]

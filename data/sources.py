@@ -8,12 +8,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from configs.errors import UserError
-from configs.schema import DataConfig
-from data import cache, chat, documents, files, holdout, sentencepiece, token_files, tokenizing, trained
-from data.documents import Piece
-from data.splits import Split
-from data.tokenizer import Tokenizer, UnknownText
+from plait.configs.errors import UserError
+from plait.configs.schema import DataConfig
+from plait.data import cache, chat, documents, files, holdout, sentencepiece, token_files, tokenizing, trained
+from plait.data.documents import Piece
+from plait.data.splits import Split
+from plait.data.tokenizer import Tokenizer, UnknownText
 
 SAMPLE = 10_000_000  # characters that merges are learned from
 MANY, LARGEST_SHARE = 20, 0.25  # with fewer documents of plain text, or a larger one, the end is held out

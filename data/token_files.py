@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from configs.errors import UserError
-from data import files
-from data.splits import Stream
+from plait.configs.errors import UserError
+from plait.data import files
+from plait.data.splits import Stream
 
 LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # (magic, version): the type of the ids
 LLM_C_HEADER = 1024  # bytes

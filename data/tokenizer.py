@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 import tokenizers
 
-from configs.errors import UserError
+from plait.configs.errors import UserError
 
 END_OF_TEXT, TURN_START, TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 NONCHARACTER = "\ufdd0"  # Unicode keeps it out of interchange, so no tokenizer merges it with its neighbours

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from configs.errors import UserError
-from data import chat
-from data.documents import Piece, cut
-from data.splits import Records, Split, Stream
-from data.tokenizer import Tokenizer
+from plait.configs.errors import UserError
+from plait.data import chat
+from plait.data.documents import Piece, cut
+from plait.data.splits import Records, Split, Stream
+from plait.data.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 1 << 20
 BATCH_PARTS = 1 << 13

@@ -8,8 +8,8 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from configs.errors import UserError
-from data.tokenizer import END_OF_TEXT, TURN_END, TURN_START, Tokenizer, byte_characters, code_points
+from plait.configs.errors import UserError
+from plait.data.tokenizer import END_OF_TEXT, TURN_END, TURN_START, Tokenizer, byte_characters, code_points
 
 SPECIALS = [END_OF_TEXT, TURN_START, TURN_END]  # always there, so that any model can be tuned to chat later
 LONGEST_WORD = 64  # characters; longer ones are cut for learning, whose time grows with the square of a word's length

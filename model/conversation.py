@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from configs.errors import UserError
-from data.chat import encode_chat
-from model.generation import Generator, Timings
+from plait.configs.errors import UserError
+from plait.data.chat import encode_chat
+from plait.model.generation import Generator, Timings
 
 
 class Conversation:

@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from configs.options import Sampling
-from data.tokenizer import Tokenizer
-from data.vocabulary import Vocabulary
-from model.parameters import Parameters
-from model.sampling import sample
-from model.transformer import Pass, attention_heads, depth, head
-from ops.interface import Layout, Tensor
+from plait.configs.options import Sampling
+from plait.data.tokenizer import Tokenizer
+from plait.data.vocabulary import Vocabulary
+from plait.model.parameters import Parameters
+from plait.model.sampling import sample
+from plait.model.transformer import Pass, attention_heads, depth, head
+from plait.ops.interface import Layout, Tensor
 
 PANEL, VECTOR = 64, 16  # tokens; each of several sequences fills whole panels, and a lone one whole vectors
 MAX_CHUNK = 512

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from configs.schema import ModelConfig
-from data.vocabulary import Vocabulary
-from ops import philox
-from ops.interface import Ops, Slot, Spec, Weight
+from plait.configs.schema import ModelConfig
+from plait.data.vocabulary import Vocabulary
+from plait.ops import philox
+from plait.ops.interface import Ops, Slot, Spec, Weight
 
 HIDDEN_MULTIPLE = 8  # on a back end the feed-forward width is padded with zeros, which training leaves zero
 TABLES = ("embedding", "head")  # the weights with a row for each token
@@ -24,7 +24,7 @@ def shapes(config: ModelConfig, rows: int, hidden: int | None = None) -> dict[st
     """
     dim, hidden, n = config.dim, hidden or config.hidden, config.mhc.streams
     sublayers = {
-        "attention": {"qkv": (dim + 2 * config.kv_heads * config.head_size, dim), "out": (dim, dim)},
+        "attention": {"qkv": (dim + 2 * config.kv_heads * config.head_dim, dim), "out": (dim, dim)},
         "feed_forward": {"up": (hidden if config.activation == "gelu" else 2 * hidden, dim), "down": (dim, hidden)},
     }
     found: dict[str, tuple[int, ...]] = {"embedding": (rows, dim)}

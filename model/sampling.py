@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from configs.errors import UserError
-from configs.options import Sampling
-from ops import philox
+from plait.configs.errors import UserError
+from plait.configs.options import Sampling
+from plait.ops import philox
 
 BLOCK = 256
 

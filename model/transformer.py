@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
-from configs.schema import ModelConfig
-from model.parameters import Parameters
-from ops.interface import Cache, Dropout, Gradient, Heads, Layout, Ops, Places, Router, Sum, Tensor, Weight
+from plait.configs.schema import ModelConfig
+from plait.model.parameters import Parameters
+from plait.ops.interface import Cache, Dropout, Gradient, Heads, Layout, Ops, Places, Router, Sum, Tensor, Weight
 
 Backward: TypeAlias = Callable[[Any], Any]
 Stage: TypeAlias = Callable[[Any], tuple[Any, Backward]]
 
 
 def attention_heads(config: ModelConfig) -> Heads:
-    return Heads(config.heads, config.kv_heads, config.head_size, config.rope_theta)
+    return Heads(config.heads, config.kv_heads, config.head_dim, config.rope_theta)
 
 
 def depth(config: ModelConfig) -> int:

@@ -4,15 +4,15 @@ import ctypes
 import platform
 from importlib import import_module
 
-from configs.errors import UserError
-from ops.interface import Ops
+from plait.configs.errors import UserError
+from plait.ops.interface import Ops
 
 GPUS = ("cuda", "metal")
 
 
 def open_device(device: str, precision: str = "auto", threads: int | None = None) -> Ops:
     """The back end `cpu`, `metal` or `cuda`. Raises UserError, saying why, if it is absent."""
-    ops: Ops = import_module(f"ops.{device}.backend").create(precision, threads)
+    ops: Ops = import_module(f"plait.ops.{device}.backend").create(precision, threads)
     return ops
 
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from configs import loader
-from configs.schema import Config
+from plait.configs import loader
+from plait.configs.schema import Config
 
 SECONDS = 2.0  # of timing, and as long again of profiling
 IN_CACHE = 1.1  # of the memory peak; an op that is faster did not go to memory
@@ -30,14 +30,14 @@ def seconds_per_step(run: Callable[[int], None]) -> tuple[float, int]:
 def measure(config: Config) -> dict[str, Any]:
     import numpy as np
 
-    from data.batches import Batch
-    from data.vocabulary import Vocabulary
-    from model import parameters
-    from training.budget import flops_per_token
-    from training.devices import choose_device
-    from training.memory import check_memory
-    from training.ranks import Ranks
-    from training.step import Step
+    from plait.data.batches import Batch
+    from plait.data.vocabulary import Vocabulary
+    from plait.model import parameters
+    from plait.training.budget import flops_per_token
+    from plait.training.devices import choose_device
+    from plait.training.memory import check_memory
+    from plait.training.ranks import Ranks
+    from plait.training.step import Step
 
     rows = CHARACTERS.get(config.data.tokenizer, config.data.vocab_size)
     ops = choose_device(config.device, config.precision, config.threads)

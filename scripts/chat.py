@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 
-from configs.errors import UserError
-from configs.options import ChatOptions, model_parser
+from plait.configs.errors import UserError
+from plait.configs.options import ChatOptions, model_parser
 
 TYPICAL_MESSAGE = 64  # tokens
 
@@ -18,11 +18,11 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse_args(argv)
     options = ChatOptions.build(arguments.values)
 
-    from data.chat import for_chat
-    from model.conversation import Conversation
-    from model.files.loading import open_model
-    from model.generation import Decoder, Generator
-    from scripts.loading import load
+    from plait.data.chat import for_chat
+    from plait.formats.loading import open_model
+    from plait.model.conversation import Conversation
+    from plait.model.generation import Decoder, Generator
+    from plait.scripts.loading import load
 
     checkpoint = open_model(arguments.model)
     tokenizer = for_chat(checkpoint.tokenizer)

@@ -9,18 +9,18 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from configs.errors import UserError
-from configs.keys import Values
-from configs.options import EvalOptions, model_parser
-from configs.schema import Config
+from plait.configs.errors import UserError
+from plait.configs.keys import Values
+from plait.configs.options import EvalOptions, model_parser
+from plait.configs.schema import Config
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from data.batches import Batch
-    from data.splits import Split
-    from model.files.checkpoint import Checkpoint
-    from training.evaluation import Scores
+    from plait.data.batches import Batch
+    from plait.data.splits import Split
+    from plait.formats.checkpoint import Checkpoint
+    from plait.training.evaluation import Scores
 
 GPU_BATCH_TOKENS = 4096
 THREAD_BATCH_TOKENS = 256  # on the CPU, so that activations stay in the cache
@@ -40,11 +40,11 @@ def main(argv: list[str]) -> None:
 
     from tqdm import tqdm
 
-    from data.batches import Batches
-    from model.files.loading import open_model
-    from ops.cores import usable_cores
-    from scripts.loading import load
-    from training.evaluation import Scorer, Totals
+    from plait.data.batches import Batches
+    from plait.formats.loading import open_model
+    from plait.ops.cores import usable_cores
+    from plait.scripts.loading import load
+    from plait.training.evaluation import Scorer, Totals
 
     checkpoint = open_model(arguments.model)
     split = read(checkpoint, arguments.files, reading)
@@ -79,7 +79,7 @@ def main(argv: list[str]) -> None:
 
 def read(checkpoint: Checkpoint, files: list[str], reading: Values) -> Split:
     """The files, or else the run's held-out data."""
-    from data import corpus
+    from plait.data import corpus
 
     data = checkpoint.config.changed(reading).data
     if files:

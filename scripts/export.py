@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from configs.flags import Parser
+from plait.configs.flags import Parser
 
 
 def main(argv: list[str]) -> None:
@@ -15,8 +15,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--force", action="store_true", help="replace an earlier export")
     args = parser.parse_args(argv)
 
-    from model.files.formats import export, format_of  # only now, so that --help answers at once
-    from model.files.loading import open_model
+    from plait.formats.export import export, format_of  # only now, so that --help answers at once
+    from plait.formats.loading import open_model
 
     checkpoint = open_model(args.model)
     print(f"Loaded {checkpoint.describe()}", file=sys.stderr)

@@ -2,16 +2,16 @@
 
 import platform
 
-from configs.flags import Parser
-from configs.loader import presets, summary
 from plait import __version__
+from plait.configs.flags import Parser
+from plait.configs.loader import presets, summary
 
 
 def main(argv: list[str]) -> None:
     Parser("info", __doc__).parse_args(argv)
 
-    from ops.devices import open_device
-    from training.devices import gpu_report
+    from plait.ops.devices import open_device
+    from plait.training.devices import gpu_report
 
     print(f"plait {__version__}, Python {platform.python_version()}, {platform.system()} on {platform.machine()}")
     cpu = open_device("cpu")

@@ -2,11 +2,11 @@
 
 import sys
 
-from configs.schema import Hardware
-from model.files.checkpoint import Checkpoint
-from model.files.loading import load_weights
-from model.parameters import Parameters
-from training.devices import choose_device
+from plait.configs.schema import Hardware
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.loading import load_weights
+from plait.model.parameters import Parameters
+from plait.training.devices import choose_device
 
 
 def load(checkpoint: Checkpoint, hardware: Hardware) -> Parameters:

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from configs import loader
-from configs.errors import UserError
-from configs.flags import Parser
-from configs.keys import Values
+from plait.configs import loader
+from plait.configs.errors import UserError
+from plait.configs.flags import Parser
+from plait.configs.keys import Values
 
 UNINTERESTING = ("out", "train.replans", "train.eval_every")
 
@@ -51,10 +51,10 @@ def main(argv: list[str]) -> None:
     if out.suffix.lower() != ".png":
         raise UserError(f"--out is {out}, but the picture is a PNG. Give a name that ends in .png.")
 
-    from model.files.atomic import replacing
-    from training.chart import loss_chart
-    from training.folder import CONFIG, find_run, read_metrics
-    from training.report import say
+    from plait.formats.atomic import replacing
+    from plait.training.chart import loss_chart
+    from plait.training.folder import CONFIG, find_run, read_metrics
+    from plait.training.report import say
 
     folders = {str(folder): folder for folder in map(find_run, arguments.runs)}
     metrics = {name: read_metrics(folder) for name, folder in folders.items()}

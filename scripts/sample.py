@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from configs.options import SampleOptions, model_parser
+from plait.configs.options import SampleOptions, model_parser
 
 if TYPE_CHECKING:
-    from model.generation import Generator
+    from plait.model.generation import Generator
 
 MAX_BATCH = 16  # samples drawn side by side
 
@@ -30,9 +30,9 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse_args(argv)
     options = SampleOptions.build(arguments.values)
 
-    from model.files.loading import open_model
-    from model.generation import Decoder, Generator
-    from scripts.loading import load
+    from plait.formats.loading import open_model
+    from plait.model.generation import Decoder, Generator
+    from plait.scripts.loading import load
 
     checkpoint = open_model(arguments.model)
     prompt = checkpoint.tokenizer.encode_prompt(options.prompt)

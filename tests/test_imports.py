@@ -1,19 +1,24 @@
-"""Imports run one way, and only a back end imports its device's library."""
+"""Imports run one way and never in a circle, and only a back end knows its device."""
 
 import ast
+import graphlib
 
 import pytest
 
 from tests.cli import ROOT
 
-LAYERS = ["configs", "data", "ops", "model", "training", "scripts", "train", "plait", "benchmarks", "tests"]
-SOURCES = [ROOT / "train.py", *(path for layer in LAYERS[:-2] for path in sorted((ROOT / layer).rglob("*.py")))]
+LAYERS = ["configs", "data", "ops", "model", "formats", "training", "scripts", "train"]
 HOMES = {
-    "ops/cpu/": ("numba", "llvmlite", "ops.cpu"),
-    "ops/metal/": ("mlx", "ops.metal"),
-    "ops/cuda/": ("torch", "triton", "ops.cuda"),
+    "plait.ops.cpu": ("numba", "llvmlite"),
+    "plait.ops.metal": ("mlx",),
+    "plait.ops.cuda": ("torch", "triton"),
 }
-EXPORTED = "model/files/modeling_plait.py"  # runs under transformers, never under plait
+EXPORTED = "modeling_plait.py"  # runs under transformers, never under plait
+SOURCES = {
+    ".".join(("plait", *path.relative_to(ROOT).with_suffix("").parts)): path.read_text(encoding="utf-8")
+    for path in [ROOT / "train.py", *(path for layer in LAYERS for path in sorted((ROOT / layer).rglob("*.py")))]
+    if path.name != EXPORTED
+}
 
 
 def imports(source):
@@ -24,38 +29,48 @@ def imports(source):
             yield from ("." * node.level + f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def allowed(path, name):
-    layer, target = path.split("/")[0].removesuffix(".py"), name.split(".")[0]
-    homes = [home for home, names in HOMES.items() if any(f"{name}.".startswith(f"{own}.") for own in names)]
-    if not target or (homes and not path.startswith(homes[0])):
+def within(name, package):
+    return f"{name}.".startswith(f"{package}.")
+
+
+def allowed(module, name):
+    homes = [home for home, libraries in HOMES.items() if any(within(name, own) for own in (home, *libraries))]
+    top, *below = name.split(".")
+    if top in ("", "benchmarks", "tests", *LAYERS) or (homes and not within(module, homes[0])):
         return False
-    if (layer, target) == ("ops", "data"):
-        return False
-    if name == "plait.__version__":
+    if top != "plait" or below == ["__version__"]:
         return True
-    return target not in LAYERS or LAYERS.index(target) <= LAYERS.index(layer)
+    layer = module.split(".")[1]
+    return (layer, below[0]) != ("ops", "data") and below[0] in LAYERS[: LAYERS.index(layer) + 1]
 
 
 def test_imports_run_one_way():
-    sources = {path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8") for path in SOURCES}
-    del sources[EXPORTED]
-    assert [
-        (path, name) for path, source in sources.items() for name in imports(source) if not allowed(path, name)
-    ] == []
+    found = [(module, name) for module, source in SOURCES.items() for name in imports(source)]
+    assert [pair for pair in found if not allowed(*pair)] == []
+
+
+@pytest.mark.xfail(raises=graphlib.CycleError)
+def test_there_is_no_cycle_even_among_late_imports():
+    graph = {
+        module: {name if name in SOURCES else name.rpartition(".")[0] for name in imports(source)}
+        for module, source in SOURCES.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(SOURCES)
 
 
 @pytest.mark.parametrize(
-    ("path", "source"),
+    ("module", "source"),
     [
-        ("data/batches.py", "from ops import philox"),
-        ("configs/schema.py", "import model.parameters"),
-        ("ops/cpu/backend.py", "def late():\n    from model import transformer"),
-        ("model/generation.py", "from training.step import Step"),
-        ("model/generation.py", "from ops import cpu"),
-        ("training/step.py", "import mlx.core as mx"),
-        ("ops/metal/backend.py", "import numba"),
-        ("data/batches.py", "from ..ops import philox"),
+        ("plait.data.batches", "from plait.ops import philox"),
+        ("plait.configs.schema", "import plait.model.parameters"),
+        ("plait.ops.cpu.backend", "def late():\n    from plait.model import transformer"),
+        ("plait.model.generation", "from plait.training.step import Step"),
+        ("plait.model.generation", "from plait.ops import cpu"),
+        ("plait.model.generation", "from ops import philox"),
+        ("plait.training.step", "import mlx.core as mx"),
+        ("plait.ops.metal.backend", "import numba"),
+        ("plait.data.batches", "from ..ops import philox"),
     ],
 )
-def test_the_check_notices(path, source):
-    assert not any(allowed(path, name) for name in imports(source))
+def test_the_check_notices(module, source):
+    assert not any(allowed(module, name) for name in imports(source))

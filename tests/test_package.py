@@ -16,7 +16,7 @@ def test_the_wheel_is_one_package_that_nothing_can_shadow(tmp_path):
         archive.extractall(site)
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["plait"]
     for folder in (site, work):
-        for name in ("configs", "data", "model", "ops", "scripts", "training"):
+        for name in ("configs", "data", "formats", "model", "ops", "scripts", "training"):
             (folder / name).mkdir(parents=True)
             (folder / name / "__init__.py").write_text("raise SystemExit('shadowed')")
         (folder / "train.py").write_text("raise SystemExit('shadowed')")

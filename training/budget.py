@@ -5,8 +5,8 @@ docs/training.md explains it. Everything here is a pure function.
 
 import math
 
-from configs.keys import Values
-from configs.schema import Config, ModelConfig
+from plait.configs.keys import Values
+from plait.configs.schema import Config, ModelConfig
 
 # A run with no length plans for about a minute on two cores, or less if the corpus is small.
 DEFAULT_FLOPS = 4e13
@@ -109,13 +109,15 @@ def shape_at(width: int, given: Values) -> Values:
 
 def matrix_values(model: ModelConfig, rows: int, blocks: int) -> int:
     """In the head and that many blocks."""
-    attention = 2 * (model.dim + model.kv_heads * model.head_size)
+    attention = 2 * (model.dim + model.kv_heads * model.head_dim)
     return model.dim * (rows + blocks * (attention + (2 if model.activation == "gelu" else 3) * model.hidden))
 
 
 def flops_per_token(model: ModelConfig, rows: int) -> float:
     """Forward and backward."""
-    from model.transformer import depth  # only now, since train.py checks keys with this module before NumPy is loaded
+    from plait.model.transformer import (
+        depth,  # only now, since train.py checks keys with this module before NumPy is loaded
+    )
 
     return 6 * (matrix_values(model, rows, depth(model)) + depth(model) * model.dim * model.seq_len)
 

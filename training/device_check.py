@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from configs.schema import Config
-from data.batches import Batch
-from data.vocabulary import Vocabulary
-from model.parameters import Parameters
-from ops.devices import open_device
-from ops.interface import Ops
-from training.step import Step
+from plait.configs.schema import Config
+from plait.data.batches import Batch
+from plait.data.vocabulary import Vocabulary
+from plait.model.parameters import Parameters
+from plait.ops.devices import open_device
+from plait.ops.interface import Ops
+from plait.training.step import Step
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
 ROWS = 64
@@ -60,7 +60,7 @@ def check(ops: Ops) -> str | None:
 
 def record_path(ops: Ops) -> Path:
     """Other hardware, another precision or a change to the back end is checked afresh."""
-    sources = sorted(Path(str(files(f"ops.{ops.device}"))).rglob("*.py"))
+    sources = sorted(Path(str(files(f"plait.ops.{ops.device}"))).rglob("*.py"))
     digest = hashlib.sha256(ops.describe().encode() + b"".join(path.read_bytes() for path in sources))
     return platformdirs.user_cache_path("plait") / "checks" / f"{ops.device}-{ops.precision}-{digest.hexdigest()[:16]}"
 

@@ -2,9 +2,9 @@
 
 import sys
 
-from configs.errors import UserError
-from ops.devices import GPUS, has_gpu, open_device, unavailable
-from ops.interface import Ops
+from plait.configs.errors import UserError
+from plait.ops.devices import GPUS, has_gpu, open_device, unavailable
+from plait.ops.interface import Ops
 
 
 def choose_device(device: str = "auto", precision: str = "auto", threads: int | None = None) -> Ops:
@@ -23,7 +23,7 @@ def choose_device(device: str = "auto", precision: str = "auto", threads: int | 
 def open_gpu(device: str, precision: str = "auto", threads: int | None = None) -> Ops:
     ops = open_device(device, precision, threads)
 
-    from training.device_check import check  # it imports all of training, which sampling on the CPU does without
+    from plait.training.device_check import check  # it imports all of training, which sampling on the CPU does without
 
     if fault := check(ops):
         raise unavailable(device, f"it failed its check, since {fault}")

@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from data.batches import Batch
-from data.vocabulary import Vocabulary
-from model.parameters import Parameters
-from model.transformer import Pass, attention_heads, head
-from ops.interface import Layout, Ops, Tensor
+from plait.data.batches import Batch
+from plait.data.vocabulary import Vocabulary
+from plait.model.parameters import Parameters
+from plait.model.transformer import Pass, attention_heads, head
+from plait.ops.interface import Layout, Ops, Tensor
 
 
 class Scores(NamedTuple):

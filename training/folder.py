@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 
 from filelock import FileLock, Timeout
 
-from configs.errors import UserError
-from configs.loader import dump
-from configs.schema import Config
-from model.files.atomic import replacing, reported
-from model.files.checkpoint import BEST, LAST, Checkpoint
+from plait.configs.errors import UserError
+from plait.configs.loader import dump
+from plait.configs.schema import Config
+from plait.formats.atomic import replacing, reported
+from plait.formats.checkpoint import BEST, LAST, Checkpoint
 
 CONFIG, METRICS, CHART = "config.yaml", "metrics.jsonl", "loss.png"
 

@@ -1,11 +1,11 @@
 """What a run will need of the device's memory, known before any of it is allocated."""
 
-from configs.errors import UserError
-from configs.schema import Config
-from model.transformer import depth
-from ops.interface import Ops
-from training.budget import matrix_values
-from training.ranks import Ranks
+from plait.configs.errors import UserError
+from plait.configs.schema import Config
+from plait.model.transformer import depth
+from plait.ops.interface import Ops
+from plait.training.budget import matrix_values
+from plait.training.ranks import Ranks
 
 STATE_BYTES = 16  # of one parameter: its value, gradient and two moments in fp32
 HEAD_TOKENS = 512  # whose logits exist at once
@@ -16,7 +16,7 @@ def estimate(config: Config, rows: int, sequences: int) -> tuple[int, int]:
     model, operand = config.model, 2 if config.precision == "bf16" else 4
     values = matrix_values(model, rows * (1 if model.tie_embeddings else 2), model.layers)
     inputs = 2 * 4 * model.dim * model.mhc.streams  # what one token keeps in one block, here and on the next line
-    inner = operand * (4 * model.dim + 2 * model.kv_heads * model.head_size + 3 * model.hidden)
+    inner = operand * (4 * model.dim + 2 * model.kv_heads * model.head_dim + 3 * model.hidden)
     token = inputs * (depth(model) + 1) + inner * ((1 if config.train.recompute else depth(model)) + 1)
     tokens = sequences * model.seq_len
     # A back end may keep copies of the weights for its matrix products, in both orientations.

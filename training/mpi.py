@@ -16,10 +16,10 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import psutil
 
-from configs.errors import UserError
-from ops.cores import usable_cores
-from ops.interface import Ops, Slot, Weight
-from training.ranks import Ranks, T
+from plait.configs.errors import UserError
+from plait.ops.cores import usable_cores
+from plait.ops.interface import Ops, Slot, Weight
+from plait.training.ranks import Ranks, T
 
 try:
     from mpi4py import MPI

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from configs.schema import Config
-from data.batches import Batch
-from data.vocabulary import Vocabulary
-from model.parameters import Parameters
-from ops.interface import Ops
-from training.budget import flops_per_token, step_tokens
-from training.step import Step
+from plait.configs.schema import Config
+from plait.data.batches import Batch
+from plait.data.vocabulary import Vocabulary
+from plait.model.parameters import Parameters
+from plait.ops.interface import Ops
+from plait.training.budget import flops_per_token, step_tokens
+from plait.training.step import Step
 
 PROBE_ROWS = 1024
 PROBE_SECONDS = 0.1

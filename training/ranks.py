@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from configs.errors import UserError
-from ops.interface import Ops, Slot, Weight
+from plait.configs.errors import UserError
+from plait.ops.interface import Ops, Slot, Weight
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ def joined() -> Iterator[Ranks]:
             "This was launched as one of several ranks, but mpi4py is missing. "
             "Install plait with its extra `mpi`: in a clone, pip install '.[mpi]'"
         )
-    from training.mpi import world
+    from plait.training.mpi import world
 
     with world(launched) as ranks:
         yield ranks

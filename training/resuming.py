@@ -3,21 +3,21 @@
 import math
 from pathlib import Path
 
-from configs import loader
-from configs.errors import UserError
-from configs.keys import Values
-from configs.schema import LENGTHS, Config, merge
-from model.files.checkpoint import LAST, RESUMABLE, Checkpoint
-from training import defaults
-from training.folder import CONFIG, RunFolder, find_run
-from training.memory import check_memory
-from training.pacing import FEWEST_STEPS
-from training.ranks import Ranks
-from training.recorder import check_tensorboard
-from training.report import command, say
-from training.run import Progress, Run
-from training.schedule import with_length
-from training.setup import hardware, open_hardware, prepare, record, start, training_batches
+from plait.configs import loader
+from plait.configs.errors import UserError
+from plait.configs.keys import Values
+from plait.configs.schema import LENGTHS, Config, merge
+from plait.formats.checkpoint import LAST, RESUMABLE, Checkpoint
+from plait.training import defaults
+from plait.training.folder import CONFIG, RunFolder, find_run
+from plait.training.memory import check_memory
+from plait.training.pacing import FEWEST_STEPS
+from plait.training.ranks import Ranks
+from plait.training.recorder import check_tensorboard
+from plait.training.report import command, say
+from plait.training.run import Progress, Run
+from plait.training.schedule import with_length
+from plait.training.setup import hardware, open_hardware, prepare, record, start, training_batches
 
 
 def resume(name: str, given: Values, ranks: Ranks) -> Run:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from data.batches import Batch
-from model.parameters import Parameters, initial_router_bias
-from model.transformer import Pass, attention_heads
-from ops.interface import Layout, Tensor
+from plait.data.batches import Batch
+from plait.model.parameters import Parameters, initial_router_bias
+from plait.model.transformer import Pass, attention_heads
+from plait.ops.interface import Layout, Tensor
 
 
 class RouterMetrics:

@@ -8,25 +8,25 @@ from typing import NoReturn
 
 import numpy as np
 
-from configs.keys import Values
-from configs.schema import Config
-from data.batches import Batch, Batches
-from data.corpus import Corpus
-from model import parameters
-from model.files.checkpoint import BEST, LAST, RESUMABLE, WEIGHTS, Checkpoint
-from model.parameters import Parameters
-from ops.interface import Ops, Slot
-from training.budget import step_tokens
-from training.clock import Clock
-from training.defaults import evaluation_steps
-from training.evaluation import Scorer, Totals
-from training.folder import Line
-from training.pacing import Pacer
-from training.ranks import Ranks
-from training.recorder import Recorder
-from training.routers import RouterMetrics
-from training.schedule import replanned
-from training.step import Step
+from plait.configs.keys import Values
+from plait.configs.schema import Config
+from plait.data.batches import Batch, Batches
+from plait.data.corpus import Corpus
+from plait.formats.checkpoint import BEST, LAST, RESUMABLE, WEIGHTS, Checkpoint
+from plait.model import parameters
+from plait.model.parameters import Parameters
+from plait.ops.interface import Ops, Slot
+from plait.training.budget import step_tokens
+from plait.training.clock import Clock
+from plait.training.defaults import evaluation_steps
+from plait.training.evaluation import Scorer, Totals
+from plait.training.folder import Line
+from plait.training.pacing import Pacer
+from plait.training.ranks import Ranks
+from plait.training.recorder import Recorder
+from plait.training.routers import RouterMetrics
+from plait.training.schedule import replanned
+from plait.training.step import Step
 
 DIVERGED = 100.0  # nats per token; guessing among a million tokens costs 14
 SAVE_SECONDS = 180

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from configs.schema import Config
+from plait.configs.schema import Config
 
 WSD_DECAY = 0.6  # the share of the steps after the warm-up over which `wsd` falls
 COSINE_FLOOR = 0.1  # of the peak, where `cosine` ends unless min_lr is set; the others end at 0

@@ -2,28 +2,28 @@
 
 import gc
 
-from configs.errors import UserError
-from configs.keys import Values
-from configs.schema import Config, Hardware
-from data import corpus as corpora
-from data.batches import Batches
-from data.corpus import Corpus
-from data.splits import Records
-from model import parameters
-from model.files.checkpoint import Checkpoint
-from model.files.loading import inherit, open_model
-from ops.cores import usable_cores
-from ops.interface import Ops
-from training import budget, defaults
-from training.devices import choose_device
-from training.folder import RunFolder, check_vacant
-from training.memory import check_memory
-from training.pacing import FEWEST_STEPS, measure_speed
-from training.ranks import Ranks
-from training.recorder import Recorder, check_tensorboard
-from training.report import say
-from training.run import Progress, Run
-from training.summary import introduce
+from plait.configs.errors import UserError
+from plait.configs.keys import Values
+from plait.configs.schema import Config, Hardware
+from plait.data import corpus as corpora
+from plait.data.batches import Batches
+from plait.data.corpus import Corpus
+from plait.data.splits import Records
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.loading import inherit, open_model
+from plait.model import parameters
+from plait.ops.cores import usable_cores
+from plait.ops.interface import Ops
+from plait.training import budget, defaults
+from plait.training.devices import choose_device
+from plait.training.folder import RunFolder, check_vacant
+from plait.training.memory import check_memory
+from plait.training.pacing import FEWEST_STEPS, measure_speed
+from plait.training.ranks import Ranks
+from plait.training.recorder import Recorder, check_tensorboard
+from plait.training.report import say
+from plait.training.run import Progress, Run
+from plait.training.summary import introduce
 
 
 def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: bool = False) -> Run:
@@ -86,7 +86,7 @@ def plan(
 
 def preview(given: Values) -> str:
     """With the tokenizer and the context that the run itself would choose."""
-    from data.preview import preview as examples
+    from plait.data.preview import preview as examples
 
     ranks, speed = Ranks(), None
     source, base = origin(given, ranks)

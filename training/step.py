@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from configs.schema import Config
-from data.batches import Batch
-from data.vocabulary import Vocabulary
-from model.parameters import PROJECTIONS, Parameters
-from model.transformer import Pass, attention_heads, head
-from ops.interface import AdamW, Layout, Muon, Slot, Spec, Tensor
-from ops.philox import dropout_counter
-from training.evaluation import token_log_probabilities
-from training.ranks import Ranks
+from plait.configs.schema import Config
+from plait.data.batches import Batch
+from plait.data.vocabulary import Vocabulary
+from plait.model.parameters import PROJECTIONS, Parameters
+from plait.model.transformer import Pass, attention_heads, head
+from plait.ops.interface import AdamW, Layout, Muon, Slot, Spec, Tensor
+from plait.ops.philox import dropout_counter
+from plait.training.evaluation import token_log_probabilities
+from plait.training.ranks import Ranks
 
 MUON_ROUNDS = 5
 MUON_COST = 0.1  # its update of one value, in AdamW updates for each row of the matrix's shorter side

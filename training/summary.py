@@ -7,18 +7,18 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from configs.keys import Values
-from configs.options import Sampling
-from data.preview import printable
-from model import parameters
-from model.files.formats import exportable
-from model.files.loading import load_weights, open_model
-from ops.interface import Ops
-from training.budget import clamp, step_tokens
-from training.folder import Line, read_metrics
-from training.memory import estimate, in_units
-from training.report import command, say, say_table
-from training.run import Progress, Run
+from plait.configs.keys import Values
+from plait.configs.options import Sampling
+from plait.data.preview import printable
+from plait.formats.export import exportable
+from plait.formats.loading import load_weights, open_model
+from plait.model import parameters
+from plait.ops.interface import Ops
+from plait.training.budget import clamp, step_tokens
+from plait.training.folder import Line, read_metrics
+from plait.training.memory import estimate, in_units
+from plait.training.report import command, say, say_table
+from plait.training.run import Progress, Run
 
 SAMPLE_WORK = 2e9  # parameters times tokens
 SAMPLE_TOKENS_RANGE = (24, 200)
@@ -59,7 +59,7 @@ def say_stopped(folder: Path, step: int, ranks: int) -> None:
 
 def conclude(folder: Path, progress: Progress, ops: Ops, question: list[int]) -> None:
     """Call this once the run is let go of: the sample's copy of the weights takes its place in memory."""
-    from model.generation import Decoder, Generator
+    from plait.model.generation import Decoder, Generator
 
     gc.collect()
     say(f"Took {progress.step:,} steps in {tqdm.format_interval(progress.seconds)}. {outcome(read_metrics(folder))}")

@@ -2,9 +2,9 @@
 
 from llvmlite import ir
 
-from ops.cpu.language import Address, primitive
-from ops.cpu.processor import ARM, X86
-from ops.cpu.vector import BYTES, ENTRY, I32, I64, Builder, Value, invoke, variable
+from plait.ops.cpu.language import Address, primitive
+from plait.ops.cpu.processor import ARM, X86
+from plait.ops.cpu.vector import BYTES, ENTRY, I32, I64, Builder, Value, invoke, variable
 
 
 def counter(b: Builder, p: Address) -> Value:

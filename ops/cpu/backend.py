@@ -7,15 +7,15 @@ from typing import get_args
 
 import numpy as np
 
-from ops import cores
-from ops.cpu import processor
-from ops.cpu.kernels.attention import Attention
-from ops.cpu.kernels.head import Head
-from ops.cpu.kernels.optimizer import Optimizer
-from ops.cpu.kernels.streams import Streams
-from ops.cpu.profiler import profile
-from ops.cpu.tensors import Tensor, Weight, flat_array, from_array, round_up, to_array, to_panels
-from ops.interface import Ops, Slot, Spec, Timing
+from plait.ops import cores
+from plait.ops.cpu import processor
+from plait.ops.cpu.kernels.attention import Attention
+from plait.ops.cpu.kernels.head import Head
+from plait.ops.cpu.kernels.optimizer import Optimizer
+from plait.ops.cpu.kernels.streams import Streams
+from plait.ops.cpu.profiler import profile
+from plait.ops.cpu.tensors import Tensor, Weight, flat_array, from_array, round_up, to_array, to_panels
+from plait.ops.interface import Ops, Slot, Spec, Timing
 
 
 class CpuOps(Attention, Streams, Head, Optimizer):

@@ -14,9 +14,9 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 
-from ops.cpu import language
-from ops.cpu.language import Address
-from ops.cpu.vector import BYTES, ENTRY, F32, I1, I32, I64
+from plait.ops.cpu import language
+from plait.ops.cpu.language import Address
+from plait.ops.cpu.vector import BYTES, ENTRY, F32, I1, I32, I64
 
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 POINTER = ir.LiteralStructType([BYTES, I64])

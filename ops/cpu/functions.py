@@ -2,8 +2,8 @@
 
 import math
 
-from ops.cpu.language import Pointer, Vec, helper
-from ops.cpu.vector import as_bits, from_bits, per_word, select, sqrt, to_float
+from plait.ops.cpu.language import Pointer, Vec, helper
+from plait.ops.cpu.vector import as_bits, from_bits, per_word, select, sqrt, to_float
 
 INFINITY, NAN = math.inf, math.nan
 LOG2_E = 1 / math.log(2)

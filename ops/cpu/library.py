@@ -15,7 +15,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
-from ops.cpu import processor
+from plait.ops.cpu import processor
 
 
 @cache
@@ -44,11 +44,11 @@ def engine() -> llvm.ExecutionEngine:
 
 def build(name: str) -> bytes:
     """A line naming the routines that the kernel calls, then its object code."""
-    from ops.cpu.compiler import optimise, translate
+    from plait.ops.cpu.compiler import optimise, translate
 
     machine = target_machine()
     module = optimise(translate(name), name, machine)
-    called = [f.name for f in module.functions if f.is_declaration and f.name.startswith("ops.cpu.")]
+    called = [f.name for f in module.functions if f.is_declaration and f.name.startswith("plait.ops.cpu.")]
     return " ".join(called).encode() + b"\n" + machine.emit_object(module)
 
 

@@ -1,9 +1,9 @@
 """The one matrix product and the one transposition that all kernels call."""
 
-from ops.cpu.language import Address, Pointer, helper, primitive
-from ops.cpu.processor import AMX, LANES, PANEL, TILE_ROWS, TILE_VECTORS
-from ops.cpu.tiles import AMX_SIDE, DOT_ROWS, amx_tile, dot_tile, transpose_block, vector_tile, word_at
-from ops.cpu.vector import Builder, Value, at, call, per_word, words
+from plait.ops.cpu.language import Address, Pointer, helper, primitive
+from plait.ops.cpu.processor import AMX, LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from plait.ops.cpu.tiles import AMX_SIDE, DOT_ROWS, amx_tile, dot_tile, transpose_block, vector_tile, word_at
+from plait.ops.cpu.vector import Builder, Value, at, call, per_word, words
 
 DEPTH_WORDS = 512  # a panel of this depth stays in the second cache while the rows go by
 

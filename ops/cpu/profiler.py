@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ops.cpu.language import In, Out, Own
-from ops.cpu.matrices import product
-from ops.cpu.processor import BLOCK, PANEL
-from ops.cpu.program import Launch, Program
-from ops.cpu.recorder import Recorder
-from ops.cpu.tensors import Scratch, flat_array, matrix, to_panels
-from ops.cpu.threads import PROFILING, clock
-from ops.cpu.vector import at
-from ops.interface import Timing
+from plait.ops.cpu.language import In, Out, Own
+from plait.ops.cpu.matrices import product
+from plait.ops.cpu.processor import BLOCK, PANEL
+from plait.ops.cpu.program import Launch, Program
+from plait.ops.cpu.recorder import Recorder
+from plait.ops.cpu.tensors import Scratch, flat_array, matrix, to_panels
+from plait.ops.cpu.threads import PROFILING, clock
+from plait.ops.cpu.vector import at
+from plait.ops.interface import Timing
 
 DEPTH, REPEATS = 128, 2000  # of the product that finds the arithmetic peak, all in the first cache
 STREAMED = 1 << 26  # numbers updated to find the memory peak, far more than the caches hold

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ops.cpu import library
-from ops.cpu.language import Out, symbol
-from ops.cpu.processor import LINE
-from ops.cpu.tensors import Buffer, Scratch, Tensor, aligned, round_up
-from ops.cpu.threads import CURSORS, Pool
+from plait.ops.cpu import library
+from plait.ops.cpu.language import Out, symbol
+from plait.ops.cpu.processor import LINE
+from plait.ops.cpu.tensors import Buffer, Scratch, Tensor, aligned, round_up
+from plait.ops.cpu.threads import CURSORS, Pool
 
 STAGGER = 5 * LINE  # between buffers, or equal sizes would put the same element of each in one cache set
 PAGE = 4096

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ops.cpu.program import Launch, Program
-from ops.cpu.tensors import Buffer, Tensor, from_array
-from ops.cpu.threads import pool
-from ops.interface import Ops, Precision
+from plait.ops.cpu.program import Launch, Program
+from plait.ops.cpu.tensors import Buffer, Tensor, from_array
+from plait.ops.cpu.threads import pool
+from plait.ops.interface import Ops, Precision
 
 
 def check_ids(ids: np.ndarray, rows: int) -> None:

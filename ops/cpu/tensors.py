@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from ops.cpu.language import ITEM_BYTES
-from ops.cpu.processor import LINE, PANEL
-from ops.interface import Slot, Spec
+from plait.ops.cpu.language import ITEM_BYTES
+from plait.ops.cpu.processor import LINE, PANEL
+from plait.ops.interface import Slot, Spec
 
 DTYPES = {"f32": np.float32, "i32": np.int32, "bf16": np.uint16}
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ops.cpu import library
-from ops.cpu.atomics import advance, call_address, claim, enter, float_mode, observe, pause, ticks
-from ops.cpu.language import Pointer, helper, symbol
-from ops.cpu.tensors import aligned
-from ops.cpu.tiles import configure_amx
-from ops.cpu.vector import at
+from plait.ops.cpu import library
+from plait.ops.cpu.atomics import advance, call_address, claim, enter, float_mode, observe, pause, ticks
+from plait.ops.cpu.language import Pointer, helper, symbol
+from plait.ops.cpu.tensors import aligned
+from plait.ops.cpu.tiles import configure_amx
+from plait.ops.cpu.vector import at
 
 FLUSH_DENORMALS = 0x9FC0  # they are a hundred times slower on some processors
 SPINS = 200  # before a waiting thread offers its core to others

@@ -6,9 +6,9 @@ from itertools import product
 
 from llvmlite import ir
 
-from ops.cpu.language import ITEM_BYTES, Address, primitive
-from ops.cpu.processor import AMX, BF16, LANES, LINE, TILE_ROWS, TILE_VECTORS
-from ops.cpu.vector import (
+from plait.ops.cpu.language import ITEM_BYTES, Address, primitive
+from plait.ops.cpu.processor import AMX, BF16, LANES, LINE, TILE_ROWS, TILE_VECTORS
+from plait.ops.cpu.vector import (
     BYTES,
     F32,
     I8,

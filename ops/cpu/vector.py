@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from ops.cpu import library
-from ops.cpu.language import ARITHMETIC, COMPARISONS, ITEM_BYTES, Address, overloads, primitive, symbol
-from ops.cpu.processor import PANEL
+from plait.ops.cpu import library
+from plait.ops.cpu.language import ARITHMETIC, COMPARISONS, ITEM_BYTES, Address, overloads, primitive, symbol
+from plait.ops.cpu.processor import PANEL
 
 Builder: TypeAlias = Any
 Value: TypeAlias = Any

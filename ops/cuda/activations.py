@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.launch import begin, product_grid, product_tile
-from ops.cuda.products import add_outer_products, corner, dot, open_blocks, tiled
-from ops.cuda.rows import INTERPRETED, LOG2_E, matrix, pitch
-from ops.cuda.weights import Weight
-from ops.interface import Activation
+from plait.ops.cuda.launch import begin, product_grid, product_tile
+from plait.ops.cuda.products import add_outer_products, corner, dot, open_blocks, tiled
+from plait.ops.cuda.rows import INTERPRETED, LOG2_E, matrix, pitch
+from plait.ops.cuda.weights import Weight
+from plait.ops.interface import Activation
 
 GELU_SCALE, GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi)), tl.constexpr(0.044715)
 NEAR_ZERO = tl.constexpr(2.0**-60)  # stands in for a gate of 0, which the backward pass would divide by

@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.launch import attention_tile, begin, begin_from_last, early
-from ops.cuda.products import dot, open_blocks, tiled
-from ops.cuda.rope import frequencies, rotate
-from ops.cuda.rows import LOG2_E, matrix, padded, pitch
-from ops.interface import Layout
+from plait.ops.cuda.launch import attention_tile, begin, begin_from_last, early
+from plait.ops.cuda.products import dot, open_blocks, tiled
+from plait.ops.cuda.rope import frequencies, rotate
+from plait.ops.cuda.rows import LOG2_E, matrix, padded, pitch
+from plait.ops.interface import Layout
 
 UNSEEN = tl.constexpr(-math.inf)
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet gives no NaN

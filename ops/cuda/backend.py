@@ -3,8 +3,8 @@
 import os
 from importlib.util import find_spec
 
-from ops.devices import has_gpu, unavailable
-from ops.interface import Ops
+from plait.ops.devices import has_gpu, unavailable
+from plait.ops.interface import Ops
 
 AMPERE = (8, 0)
 
@@ -20,12 +20,12 @@ def create(precision: str, threads: int | None) -> Ops:
 
     import torch
 
-    from ops.cuda.device import Device
-    from ops.cuda.gpu import open_gpu
-    from ops.cuda.operations import CudaOps
+    from plait.ops.cuda.device import Device
+    from plait.ops.cuda.gpu import open_gpu
+    from plait.ops.cuda.operations import CudaOps
 
     if interpreted:
-        from ops.cuda.interpreter import complete_interpreter
+        from plait.ops.cuda.interpreter import complete_interpreter
 
         complete_interpreter()
         return CudaOps(Device(), "bf16" if precision == "bf16" else "fp32")

@@ -8,7 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from configs.errors import UserError
+from plait.configs.errors import UserError
 
 Function = Callable[..., tuple[Tensor, ...]]
 

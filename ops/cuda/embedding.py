@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.launch import begin, over_rows
-from ops.cuda.products import dot
-from ops.cuda.rows import block_rows, load, matrix, pitch, store
-from ops.cuda.weights import Weight
-from ops.interface import Layout
+from plait.ops.cuda.launch import begin, over_rows
+from plait.ops.cuda.products import dot
+from plait.ops.cuda.rows import block_rows, load, matrix, pitch, store
+from plait.ops.cuda.weights import Weight
+from plait.ops.interface import Layout
 
 RUN = 64  # sorted positions, and channels, in a program
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ops.cuda.device import Device, Function, Input
+from plait.ops.cuda.device import Device, Function, Input
 
 HEAVY_SHARE = 0.545  # of the multiprocessors, for the products of weight gradients
 JOBS_ASIDE = 6  # unfinished ones, each of which keeps its inputs allocated

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.launch import begin, over_rows, product_grid, product_tile
-from ops.cuda.products import add_outer_products, open_blocks, product, tile_product, tiled
-from ops.cuda.rows import LOG2_E, block_rows, load, matrix, row_sum, store
-from ops.cuda.weights import Weight
+from plait.ops.cuda.launch import begin, over_rows, product_grid, product_tile
+from plait.ops.cuda.products import add_outer_products, open_blocks, product, tile_product, tiled
+from plait.ops.cuda.rows import LOG2_E, block_rows, load, matrix, row_sum, store
+from plait.ops.cuda.weights import Weight
 
 STEP = tl.constexpr(96.0)
 CHUNK_BYTES = 1 << 30  # of E at a time

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.dropout import dropped, mask
-from ops.cuda.launch import begin, begin_from_last, over_rows
-from ops.cuda.rows import Halves, block_rows, load, load_vector, matrix, padded, pitch, row_sum, store
-from ops.cuda.weights import Weight
-from ops.interface import Dropout, Gradient, Sum
+from plait.ops.cuda.dropout import dropped, mask
+from plait.ops.cuda.launch import begin, begin_from_last, over_rows
+from plait.ops.cuda.rows import Halves, block_rows, load, load_vector, matrix, padded, pitch, row_sum, store
+from plait.ops.cuda.weights import Weight
+from plait.ops.interface import Dropout, Gradient, Sum
 
 
 def any_term(terms: Sum) -> Tensor:

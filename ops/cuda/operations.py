@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ops.cuda import activations, attention, embedding, head, norm, optimizer, products, ranks, rope, router
-from ops.cuda import streams as mhc
-from ops.cuda.device import Device, Function, Input, memory_explained
-from ops.cuda.rows import Halves, matrix, pitch
-from ops.cuda.weights import Store, Weight
-from ops.interface import Dropout, Gradient, Heads, Layout, Ops, Precision, Slot, Spec, Sum
+from plait.ops.cuda import activations, attention, embedding, head, norm, optimizer, products, ranks, rope, router
+from plait.ops.cuda import streams as mhc
+from plait.ops.cuda.device import Device, Function, Input, memory_explained
+from plait.ops.cuda.rows import Halves, matrix, pitch
+from plait.ops.cuda.weights import Store, Weight
+from plait.ops.interface import Dropout, Gradient, Heads, Layout, Ops, Precision, Slot, Spec, Sum
 
 
 class CudaOps(Ops):

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.weights import BLOCK, Weight, stored_shape
-from ops.interface import NEWTON_SCHULZ, AdamW, Muon
+from plait.ops.cuda.weights import BLOCK, Weight, stored_shape
+from plait.ops.interface import NEWTON_SCHULZ, AdamW, Muon
 
 SIZE = tl.constexpr(BLOCK)
 

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ops.cuda.launch import properties
-from ops.cuda.rows import matrix
-from ops.cuda.weights import Weight
+from plait.ops.cuda.launch import properties
+from plait.ops.cuda.rows import matrix
+from plait.ops.cuda.weights import Weight
 
 
 def product(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:

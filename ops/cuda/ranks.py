@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ops.cuda.weights import Weight
+from plait.ops.cuda.weights import Weight
 
 FLOAT32, SUM = 7, 0  # from nccl.h
 

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.launch import begin, product_grid, product_tile
-from ops.cuda.products import corner, open_blocks, tile_product, tiled
-from ops.cuda.rows import INTERPRETED, matrix
-from ops.cuda.weights import Weight
-from ops.interface import Heads, Layout
+from plait.ops.cuda.launch import begin, product_grid, product_tile
+from plait.ops.cuda.products import corner, open_blocks, tile_product, tiled
+from plait.ops.cuda.rows import INTERPRETED, matrix
+from plait.ops.cuda.weights import Weight
+from plait.ops.interface import Heads, Layout
 
 TURN = tl.constexpr(2 * np.pi)
 

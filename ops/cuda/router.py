@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.launch import begin, begin_from_last, over_pieces
-from ops.cuda.rows import INTERPRETED, block_rows, matrix, padded, pitch, row_sum
-from ops.cuda.sinkhorn import post_and_mix
-from ops.cuda.streams import Routed, load_coefficient, store_coefficient
-from ops.cuda.weights import Weight
-from ops.interface import ROUTER_EPS, Router, Routing
+from plait.ops.cuda.launch import begin, begin_from_last, over_pieces
+from plait.ops.cuda.rows import INTERPRETED, block_rows, matrix, padded, pitch, row_sum
+from plait.ops.cuda.sinkhorn import post_and_mix
+from plait.ops.cuda.streams import Routed, load_coefficient, store_coefficient
+from plait.ops.cuda.weights import Weight
+from plait.ops.interface import ROUTER_EPS, Router, Routing
 
 EPS = tl.constexpr(ROUTER_EPS)
 RUN, CHANNELS = 512, 64  # of the streams, in one program's share of the weight's gradient

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.rows import padded, pitch
-from ops.interface import Router
+from plait.ops.cuda.rows import padded, pitch
+from plait.ops.interface import Router
 
 TOKENS = 32
 

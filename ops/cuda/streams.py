@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.dropout import dropped, mask
-from ops.cuda.launch import begin, begin_from_last, over_rows
-from ops.cuda.norm import any_term, load_sum
-from ops.cuda.rows import block_rows, load, matrix, pitch, row_sum, store
-from ops.cuda.sinkhorn import post_and_mix_backward
-from ops.interface import Dropout, Router, Routing, Sum
+from plait.ops.cuda.dropout import dropped, mask
+from plait.ops.cuda.launch import begin, begin_from_last, over_rows
+from plait.ops.cuda.norm import any_term, load_sum
+from plait.ops.cuda.rows import block_rows, load, matrix, pitch, row_sum, store
+from plait.ops.cuda.sinkhorn import post_and_mix_backward
+from plait.ops.interface import Dropout, Router, Routing, Sum
 
 
 class Routed(NamedTuple):

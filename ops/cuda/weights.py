@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.cuda.device import Device
-from ops.cuda.rows import pitch
-from ops.interface import Slot, Spec
+from plait.ops.cuda.device import Device
+from plait.ops.cuda.rows import pitch
+from plait.ops.interface import Slot, Spec
 
 BLOCK = 2048  # each weight fills whole blocks, and its padding stays zero
 

@@ -4,8 +4,8 @@ import os
 import platform
 from importlib.util import find_spec
 
-from ops.devices import has_gpu, unavailable
-from ops.interface import Ops
+from plait.ops.devices import has_gpu, unavailable
+from plait.ops.interface import Ops
 
 
 def create(precision: str, threads: int | None) -> Ops:
@@ -21,7 +21,7 @@ def create(precision: str, threads: int | None) -> Ops:
 
     import mlx.core as mx
 
-    from ops.metal.device import Metal
+    from plait.ops.metal.device import Metal
 
     if not (on_cpu or mx.metal.is_available()):
         raise unavailable("metal", "MLX finds no GPU, as happens in some virtual machines")

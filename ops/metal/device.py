@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
-from ops.interface import (
+from plait.ops.interface import (
     Activation,
     AdamW,
     Dropout,
@@ -26,9 +26,9 @@ from ops.interface import (
     Spec,
     Sum,
 )
-from ops.metal import functions as fn
-from ops.metal.functions import Places, drop, pull_back
-from ops.metal.state import Compiled, State, Weight
+from plait.ops.metal import functions as fn
+from plait.ops.metal.functions import Places, drop, pull_back
+from plait.ops.metal.state import Compiled, State, Weight
 
 LOGITS_AT_ONCE = 1 << 25  # the head takes a chunk of tokens at a time, so that [T, V] never exists
 IDS_AT_ONCE = 1024  # the embedding's backward pass compares every pair of these

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ops import philox
-from ops.interface import NEWTON_SCHULZ, ROUTER_EPS, Activation, Dropout, Layout, Router
+from plait.ops import philox
+from plait.ops.interface import NEWTON_SCHULZ, ROUTER_EPS, Activation, Dropout, Layout, Router
 
 
 def pull_back(function: Callable[..., mx.array], inputs: Sequence[mx.array], dy: mx.array) -> list[mx.array]:

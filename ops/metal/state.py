@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ops.interface import Spec
+from plait.ops.interface import Spec
 
 
 class State:

@@ -4,11 +4,12 @@ import re
 
 import pytest
 
-from configs.flags import arity
-from configs.keys import shown_default
-from configs.loader import presets, summary
-from configs.options import ChatOptions, EvalOptions, SampleOptions, Sampling
-from configs.schema import Config, Hardware, YamlOnly
+from plait.configs.flags import arity
+from plait.configs.keys import shown_default
+from plait.configs.loader import presets, summary
+from plait.configs.options import ChatOptions, EvalOptions, SampleOptions, Sampling
+from plait.configs.schema import Config, Hardware, YamlOnly
+from plait.configs.yaml_file import SECTIONS
 from tests.cli import ROOT
 
 
@@ -30,7 +31,10 @@ def flags(options, *without):
 
 TABLES = {
     "general": YamlOnly.fields() | keys(""),
-    **{section: keys(section) for section in ("data", "model", "model.mhc", "train", "optim")},
+    **{
+        section: keys(section)
+        for section in ("data", "model", "model.rope_scaling", "model.mhc", "lora", "train", "optim")
+    },
     "hardware": flags(Hardware),
     "sampling": flags(Sampling),
     "sample": flags(SampleOptions, Hardware, Sampling),

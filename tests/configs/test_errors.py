@@ -1,6 +1,6 @@
 import pytest
 
-from configs.errors import UserError, run_command
+from plait.configs.errors import UserError, run_command
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given as for_all
 from hypothesis import strategies as st
 
-from configs import loader, yaml_file
-from configs.errors import UserError
-from configs.schema import Config
+from plait.configs import loader, yaml_file
+from plait.configs.errors import UserError
+from plait.configs.schema import Config
 from tests.cli import COMMAND, environment
 
 CLEAN = (
@@ -66,7 +66,7 @@ def test_given_holds_only_what_the_user_set():
 
 def test_defaults_follow_other_keys():
     model = config("--model.dim", "288", "--model.heads", "6", "--model.layers", "5").model
-    assert (model.kv_heads, model.hidden, model.head_size, model.mhc.layers) == (6, 768, 48, (0, 5))
+    assert (model.kv_heads, model.hidden, model.head_dim, model.mhc.layers) == (6, 768, 48, (0, 5))
 
 
 def test_a_length_replaces_an_earlier_one_of_any_kind():

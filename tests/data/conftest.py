@@ -1,6 +1,6 @@
 import pytest
 
-from data import cache
+from plait.data import cache
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from configs.schema import DataConfig
-from data import corpus, documents, files
+from plait.configs.schema import DataConfig
+from plait.data import corpus, documents, files
 
 
 @cache

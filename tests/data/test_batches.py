@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from configs.errors import UserError
-from data.batches import Batches
-from data.splits import Records, Stream
-from data.vocabulary import Vocabulary
+from plait.configs.errors import UserError
+from plait.data.batches import Batches
+from plait.data.splits import Records, Stream
+from plait.data.vocabulary import Vocabulary
 
 FULL = Vocabulary.full(10_000)
 

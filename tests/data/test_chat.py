@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from configs.errors import UserError
-from data import chat, corpus, sentencepiece, trained
-from data.preview import preview
+from plait.configs.errors import UserError
+from plait.data import chat, corpus, sentencepiece, trained
+from plait.data.preview import preview
 from tests.data.helpers import config, counted, ids, prepare, prose, save, text
 
 TURNS = [("system", "Be brief."), ("user", "Who?"), ("assistant", "Elinor."), ("user", "And?"), ("assistant", "Me")]

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from configs.errors import UserError
-from data import cache, corpus, sources, tokenizing
-from data.vocabulary import Vocabulary
+from plait.configs.errors import UserError
+from plait.data import cache, corpus, sources, tokenizing
+from plait.data.vocabulary import Vocabulary
 from tests.data.helpers import config, ids, prepare, prose, save, text
 
 EOT = "<|endoftext|>"

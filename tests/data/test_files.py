@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from configs.errors import UserError
-from data import corpus, documents, files
+from plait.configs.errors import UserError
+from plait.data import corpus, documents, files
 from tests.data.helpers import config, pieces, prepare, prose, save, text
 
 CLEAN = "Café ☕ one\nsecond line\n\nthird 𝄞\n"

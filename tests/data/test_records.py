@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from configs.errors import UserError
-from data import files, records
+from plait.configs.errors import UserError
+from plait.data import files, records
 from tests.data.helpers import counted, pieces, prepare, save, text
 
 EOT = "<|endoftext|>"

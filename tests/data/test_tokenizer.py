@@ -8,10 +8,10 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from configs.errors import UserError
-from data import sentencepiece, trained
-from data.pretrained import load_tokenizer
-from data.tokenizer import Tokenizer
+from plait.configs.errors import UserError
+from plait.data import sentencepiece, trained
+from plait.data.pretrained import load_tokenizer
+from plait.data.tokenizer import Tokenizer
 from tests.data.helpers import ids, prepare, prose, save
 
 EOT = "<|endoftext|>"

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from data.vocabulary import Vocabulary
+from plait.data.vocabulary import Vocabulary
 
 SIZE = 7
 IDS = st.lists(st.integers(0, SIZE - 1), min_size=1, max_size=20)

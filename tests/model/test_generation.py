@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from configs.options import Sampling
-from data.vocabulary import Vocabulary
-from model import generation
-from model.generation import Decoder, Generator
+from plait.configs.options import Sampling
+from plait.data.vocabulary import Vocabulary
+from plait.model import generation
+from plait.model.generation import Decoder, Generator
 from tests import reference
 from tests.model.test_transformer import ROWS, TOLERANCE, configure, random_model
 from tests.ops.harness import Rig, assert_close, every_back_end, guarded_buffers  # noqa: F401

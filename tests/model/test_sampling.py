@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from configs.errors import UserError
-from configs.options import Sampling
-from model.sampling import draw, nucleus, sample
+from plait.configs.errors import UserError
+from plait.configs.options import Sampling
+from plait.model.sampling import draw, nucleus, sample
 
 
 def probabilities(logits, temperature, top_k=0, top_p=1.0):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from autograd import make_vjp
 
-from configs.schema import ModelConfig
-from model.parameters import PROJECTIONS, Parameters
-from model.transformer import Pass, attention_heads, depth, head
-from ops.interface import AdamW, Layout, Muon
-from ops.philox import dropout_counter
+from plait.configs.schema import ModelConfig
+from plait.model.parameters import PROJECTIONS, Parameters
+from plait.model.transformer import Pass, attention_heads, depth, head
+from plait.ops.interface import AdamW, Layout, Muon
+from plait.ops.philox import dropout_counter
 from tests import reference
 from tests.ops.harness import (  # noqa: F401
     LARGE,

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from autograd import make_vjp
 
-from ops import philox
-from ops.devices import has_gpu, open_device
-from ops.interface import Dropout, Spec
+from plait.ops import philox
+from plait.ops.devices import has_gpu, open_device
+from plait.ops.interface import Dropout, Spec
 
 DEVICES = os.environ.get("PLAIT_TEST_DEVICES", "cpu,metal").split(",")
 LARGE = os.environ.get("PLAIT_TEST_LARGE", str(int(any(has_gpu(d) for d in DEVICES if d != "cpu")))) == "1"
@@ -140,7 +140,7 @@ def every_back_end(request):
 @pytest.fixture
 def guarded_buffers(monkeypatch):
     """numba checks no bounds on pointers. So the CPU's buffers lie between NaNs, which must be there afterwards."""
-    from ops.cpu import tensors
+    from plait.ops.cpu import tensors
 
     aligned, guards = tensors.aligned, []
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ops.interface import Heads, Layout
+from plait.ops.interface import Heads, Layout
 from tests import reference
 from tests.ops.harness import sizes
 

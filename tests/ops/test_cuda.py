@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from configs.errors import UserError
-from ops.devices import has_gpu
-from ops.interface import Spec
+from plait.configs.errors import UserError
+from plait.ops.devices import has_gpu
+from plait.ops.interface import Spec
 from tests.ops import test_residual
 from tests.ops.harness import DEVICES, LARGE, Rig, assert_close
 from tests.ops.test_head import check_loss, problem
@@ -24,7 +24,7 @@ def test_without_a_gpu_the_command_says_why(plait):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_head_in_chunks(precision, monkeypatch):
     rig = Rig("cuda", precision)
-    monkeypatch.setattr("ops.cuda.head.CHUNK_BYTES", 1 << 15)
+    monkeypatch.setattr("plait.ops.cuda.head.CHUNK_BYTES", 1 << 15)
     check_loss(rig, *problem(rig, 65, 10, 3, 201), rig.normal(3, 201) / 603, 1.5)
 
 

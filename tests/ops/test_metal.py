@@ -7,14 +7,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from configs.schema import Config
-from data.batches import Batch
-from data.vocabulary import Vocabulary
-from model.parameters import Parameters
-from ops.metal import device
+from plait.configs.schema import Config
+from plait.data.batches import Batch
+from plait.data.vocabulary import Vocabulary
+from plait.model.parameters import Parameters
+from plait.ops.metal import device
+from plait.training.device_check import trial
+from plait.training.step import Step
 from tests.ops.harness import assert_close, opened
-from training.device_check import trial
-from training.step import Step
 
 TINY = {"model.dim": 16, "model.layers": 1, "model.heads": 2, "model.seq_len": 8, "train.batch_size": 2}
 

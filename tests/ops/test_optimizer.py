@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ops.interface import AdamW, Muon, Spec
+from plait.ops.interface import AdamW, Muon, Spec
 from tests import reference
 from tests.ops.harness import FP32, LARGE, assert_close, sizes
 

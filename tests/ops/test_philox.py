@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ops import philox
+from plait.ops import philox
 from tests.ops.harness import SEED
 
 KNOWN_ANSWERS = [  # from Random123

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ops.interface import Heads, Layout, Sum
+from plait.ops.interface import Heads, Layout, Sum
 from tests import reference
 from tests.ops.harness import FP32, Rig, every_thread_count, sizes
 

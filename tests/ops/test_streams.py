@@ -3,7 +3,7 @@
 import autograd.numpy as np
 import pytest
 
-from ops.interface import Router, Sum
+from plait.ops.interface import Router, Sum
 from tests import reference
 from tests.ops.harness import FP32, sizes
 

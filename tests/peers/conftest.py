@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from configs.errors import UserError
-from model.files.loading import open_model
+from plait.configs.errors import UserError
+from plait.formats.loading import open_model
 
 
 def missing(reason):

@@ -3,8 +3,8 @@
 import pytest
 from transformers import AutoTokenizer
 
-from data import cache, chat, corpus
-from data.pretrained import load_tokenizer
+from plait.data import cache, chat, corpus
+from plait.data.pretrained import load_tokenizer
 from tests.data.helpers import config, counted, ids, prose, save
 
 MESSAGES = [

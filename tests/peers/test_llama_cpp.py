@@ -14,10 +14,10 @@ import pytest
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from data.chat import encode_chat, for_chat
-from model.files.formats import export
-from model.files.gguf_vocabulary import LLAMA_3_WORDS
-from tests.model.files.models import AWKWARD, PROMPT, TEXT, VARIANTS, assert_greedy, logits, random_model, tokenizer_of
+from plait.data.chat import encode_chat, for_chat
+from plait.formats.export import export
+from plait.formats.gguf_vocabulary import LLAMA_3_WORDS
+from tests.formats.models import AWKWARD, PROMPT, TEXT, VARIANTS, assert_greedy, logits, random_model, tokenizer_of
 
 EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
 GREEDY = {"temperature": 0, "return_tokens": True, "cache_prompt": False}

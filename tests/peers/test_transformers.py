@@ -6,14 +6,16 @@ import torch
 import transformers
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
-from configs.schema import Config
-from data.batches import Batch
-from data.chat import encode_chat, for_chat
-from model.files.formats import export
-from model.files.loading import inherit, load_weights, open_model
-from model.parameters import Parameters
-from ops.interface import ROUTER_EPS, Router
-from tests.model.files.models import (
+from plait.configs.schema import Config
+from plait.data.batches import Batch
+from plait.data.chat import encode_chat, for_chat
+from plait.formats.export import export
+from plait.formats.loading import inherit, load_weights, open_model
+from plait.model.parameters import Parameters
+from plait.ops.interface import ROUTER_EPS, Router
+from plait.training.evaluation import Scorer
+from plait.training.step import Step
+from tests.formats.models import (
     AWKWARD,
     PROMPT,
     TEXT,
@@ -25,8 +27,6 @@ from tests.model.files.models import (
     random_model,
     tokenizer_of,
 )
-from training.evaluation import Scorer
-from training.step import Step
 
 KINDS = ["bpe", "byte", "char", "sentencepiece"]
 CHAT = [{"role": role, "content": text} for role, text in [("user", "Who?"), ("assistant", "Me."), ("user", "So")]]

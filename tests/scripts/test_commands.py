@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from model.files.loading import open_model
+from plait.formats.loading import open_model
 from tests import reference
 from tests.cli import run_plait
 

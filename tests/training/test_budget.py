@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from configs.schema import Config
-from training import budget
-from training.pacing import Pacer
+from plait.configs.schema import Config
+from plait.training import budget
+from plait.training.pacing import Pacer
 
 SET_BY_THE_USER = [
     {},

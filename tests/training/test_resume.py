@@ -141,7 +141,7 @@ def test_a_diverged_run_stops_and_leaves_the_last_good_checkpoint(run, plait, tm
 
 
 def test_time_spent_stopped_does_not_count():
-    script = "from training.clock import Clock; clock = Clock(); print(flush=True); input(); print(clock.now())"
+    script = "from plait.training.clock import Clock; clock = Clock(); print(flush=True); input(); print(clock.now())"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = subprocess.Popen([sys.executable, "-c", script], env=environment(), text=True, **pipes)
     process.stdout.readline()

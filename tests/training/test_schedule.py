@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from configs.schema import Config
-from training.schedule import learning_rate, replanned, with_length
+from plait.configs.schema import Config
+from plait.training.schedule import learning_rate, replanned, with_length
 
 
 def plan(schedule, steps=110, **more):

@@ -3,14 +3,14 @@ import math
 import numpy as np
 import pytest
 
-from configs.schema import Config
-from data.batches import Batch
-from data.vocabulary import Vocabulary
-from model.parameters import PROJECTIONS, Parameters
-from ops.devices import open_device
-from training.evaluation import Scorer, Totals
-from training.routers import RouterMetrics, composed_gains
-from training.step import Step
+from plait.configs.schema import Config
+from plait.data.batches import Batch
+from plait.data.vocabulary import Vocabulary
+from plait.model.parameters import PROJECTIONS, Parameters
+from plait.ops.devices import open_device
+from plait.training.evaluation import Scorer, Totals
+from plait.training.routers import RouterMetrics, composed_gains
+from plait.training.step import Step
 
 VOCABULARY = Vocabulary(50, np.arange(10, dtype=np.int32))  # 40 ids share row 10
 BASE = {"model.dim": 16, "model.layers": 2, "model.heads": 2, "model.seq_len": 8, "train.batch_size": 6}

@@ -10,15 +10,25 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ops.cpu.functions import INFINITY, exp_for, log, maximum
-from ops.cpu.kernels.layouts import flip, to_columns, to_rows
-from ops.cpu.kernels.residual import Residual
-from ops.cpu.language import In, Out, Own, Pointer, Vec, helper
-from ops.cpu.matrices import product, transpose
-from ops.cpu.processor import AMX, PANEL
-from ops.cpu.tensors import Scratch, Tensor, ceil_div, flat_array, from_array, matrix, panels, round_up, scratch_matrix
-from ops.cpu.vector import at, flat, lanes, select, splat, store_run
-from ops.interface import Heads, Layout
+from plait.ops.cpu.functions import INFINITY, exp_for, log, maximum
+from plait.ops.cpu.kernels.layouts import flip, to_columns, to_rows
+from plait.ops.cpu.kernels.residual import Residual
+from plait.ops.cpu.language import In, Out, Own, Pointer, Vec, helper
+from plait.ops.cpu.matrices import product, transpose
+from plait.ops.cpu.processor import AMX, PANEL
+from plait.ops.cpu.tensors import (
+    Scratch,
+    Tensor,
+    ceil_div,
+    flat_array,
+    from_array,
+    matrix,
+    panels,
+    round_up,
+    scratch_matrix,
+)
+from plait.ops.cpu.vector import at, flat, lanes, select, splat, store_run
+from plait.ops.interface import Heads, Layout
 
 KEYS = 64
 ALIGN = 16 if AMX else 4  # of the first key that a panel looks at

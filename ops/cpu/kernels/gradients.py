@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import cache
 from itertools import product as combinations
 
-from ops.cpu.kernels.layouts import Layouts, flip, to_rows
-from ops.cpu.language import ITEM_BYTES, In, Out, Own
-from ops.cpu.matrices import product
-from ops.cpu.processor import AMX, BLOCK, PANEL
-from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, new_tensor, round_up, scratch_matrix
-from ops.cpu.vector import at, load_run, prefetch, store_run
+from plait.ops.cpu.kernels.layouts import Layouts, flip, to_rows
+from plait.ops.cpu.language import ITEM_BYTES, In, Out, Own
+from plait.ops.cpu.matrices import product
+from plait.ops.cpu.processor import AMX, BLOCK, PANEL
+from plait.ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, new_tensor, round_up, scratch_matrix
+from plait.ops.cpu.vector import at, load_run, prefetch, store_run
 
 SPAN = 512 if AMX else 256  # tokens summed at a time
 TURNED_BYTES = 512 << 10 if AMX else 320 << 10  # of x, which stays in the second cache while the rows go by

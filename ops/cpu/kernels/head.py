@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ops.cpu.functions import INFINITY, exp, exp_for, log, maximum
-from ops.cpu.kernels.projections import Grid, Projections, block, flops, project_block, share
-from ops.cpu.language import ITEM_BYTES, In, Out, Own
-from ops.cpu.matrices import cell, transpose
-from ops.cpu.processor import BLOCK, PANEL
-from ops.cpu.tensors import Tensor, Weight, ceil_div, flat_array, panels, round_up
-from ops.cpu.vector import as_bits, at, from_bits, lanes, per_word, prefetch, select, splat
+from plait.ops.cpu.functions import INFINITY, exp, exp_for, log, maximum
+from plait.ops.cpu.kernels.projections import Grid, Projections, block, flops, project_block, share
+from plait.ops.cpu.language import ITEM_BYTES, In, Out, Own
+from plait.ops.cpu.matrices import cell, transpose
+from plait.ops.cpu.processor import BLOCK, PANEL
+from plait.ops.cpu.tensors import Tensor, Weight, ceil_div, flat_array, panels, round_up
+from plait.ops.cpu.vector import as_bits, at, from_bits, lanes, per_word, prefetch, select, splat
 
 SLICE_BYTES = 8 << 20  # of the logits' gradient at a time, within the last cache
 SLICE_TOKENS = 256  # at least, for each pass over the head's gradient

@@ -1,11 +1,11 @@
 """Conversions between the forms that a product reads: a matrix on its left, and panels on its right."""
 
-from ops.cpu.language import In, Out, Own, Pointer, helper
-from ops.cpu.matrices import transpose
-from ops.cpu.processor import PANEL
-from ops.cpu.recorder import Recorder
-from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, matrix, round_up
-from ops.cpu.vector import at, lanes, load_run, per_word, prefetch, store_run
+from plait.ops.cpu.language import In, Out, Own, Pointer, helper
+from plait.ops.cpu.matrices import transpose
+from plait.ops.cpu.processor import PANEL
+from plait.ops.cpu.recorder import Recorder
+from plait.ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, matrix, round_up
+from plait.ops.cpu.vector import at, lanes, load_run, per_word, prefetch, store_run
 
 STRIP = 64  # rows of a weight in one task
 

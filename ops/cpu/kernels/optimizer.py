@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ops.cpu.kernels.layouts import from_columns
-from ops.cpu.language import In, Out, Own, Pointer, helper
-from ops.cpu.matrices import product, transpose, whole_vectors
-from ops.cpu.processor import PANEL
-from ops.cpu.recorder import Recorder
-from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, flat_array, from_array, round_up, scratch_matrix
-from ops.cpu.vector import at, flat, lane_sum, load_run, prefetch, splat, sqrt, store_run
-from ops.interface import NEWTON_SCHULZ, AdamW, Muon, Slot
+from plait.ops.cpu.kernels.layouts import from_columns
+from plait.ops.cpu.language import In, Out, Own, Pointer, helper
+from plait.ops.cpu.matrices import product, transpose, whole_vectors
+from plait.ops.cpu.processor import PANEL
+from plait.ops.cpu.recorder import Recorder
+from plait.ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, flat_array, from_array, round_up, scratch_matrix
+from plait.ops.cpu.vector import at, flat, lane_sum, load_run, prefetch, splat, sqrt, store_run
+from plait.ops.interface import NEWTON_SCHULZ, AdamW, Muon, Slot
 
 PIECE = 1 << 15  # numbers in one task
 AHEAD = 8  # vectors, for prefetching

@@ -3,14 +3,14 @@
 import math
 from typing import TypeAlias
 
-from ops.cpu.functions import clamp, exp_for
-from ops.cpu.kernels.gradients import Gradients
-from ops.cpu.language import ITEM_BYTES, In, Out, Own, Pointer, Vec, helper
-from ops.cpu.matrices import product, whole_vectors
-from ops.cpu.processor import BLOCK
-from ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div
-from ops.cpu.vector import at, lanes
-from ops.interface import Activation, Places
+from plait.ops.cpu.functions import clamp, exp_for
+from plait.ops.cpu.kernels.gradients import Gradients
+from plait.ops.cpu.language import ITEM_BYTES, In, Out, Own, Pointer, Vec, helper
+from plait.ops.cpu.matrices import product, whole_vectors
+from plait.ops.cpu.processor import BLOCK
+from plait.ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div
+from plait.ops.cpu.vector import at, lanes
+from plait.ops.interface import Activation, Places
 
 Grid: TypeAlias = tuple[int, int, int, int, int]  # panels, rows, how many of each make one task, and tokens
 

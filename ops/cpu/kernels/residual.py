@@ -1,15 +1,26 @@
 """The embedding, dropout, and the residual add with RMSNorm. One task is one panel."""
 
-from ops import philox
-from ops.cpu.functions import rsqrt
-from ops.cpu.kernels.gradients import Gradients
-from ops.cpu.kernels.layouts import copy_row, from_columns, to_columns
-from ops.cpu.language import In, Out, Own, Pointer, Vec, helper
-from ops.cpu.processor import PANEL
-from ops.cpu.tensors import Tensor, Weight, ceil_div, matrix, panels, scratch_matrix
-from ops.cpu.vector import at, high_product, lane_numbers, lane_sum, lanes, load_run, prefetch, select, splat, store_run
-from ops.interface import Dropout, Gradient, Places, Sum
-from ops.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
+from plait.ops import philox
+from plait.ops.cpu.functions import rsqrt
+from plait.ops.cpu.kernels.gradients import Gradients
+from plait.ops.cpu.kernels.layouts import copy_row, from_columns, to_columns
+from plait.ops.cpu.language import In, Out, Own, Pointer, Vec, helper
+from plait.ops.cpu.processor import PANEL
+from plait.ops.cpu.tensors import Tensor, Weight, ceil_div, matrix, panels, scratch_matrix
+from plait.ops.cpu.vector import (
+    at,
+    high_product,
+    lane_numbers,
+    lane_sum,
+    lanes,
+    load_run,
+    prefetch,
+    select,
+    splat,
+    store_run,
+)
+from plait.ops.interface import Dropout, Gradient, Places, Sum
+from plait.ops.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
 
 CLEARED_ROWS = 256  # in one task
 AHEAD = 32  # channels, for prefetching

@@ -1,12 +1,12 @@
 """mHC. A panel's n streams lie one after another, D channels each, and one task is one panel."""
 
-from ops.cpu.functions import exp, log, maximum, rsqrt, sigmoid
-from ops.cpu.kernels.residual import AHEAD, Residual, norm_factors, normalise, term_sum
-from ops.cpu.language import In, Out, Own, Pointer, Vec, helper
-from ops.cpu.matrices import product
-from ops.cpu.tensors import Scratch, Tensor, Weight, matrix
-from ops.cpu.vector import at, lane_sum, lanes, prefetch, splat
-from ops.interface import ROUTER_EPS, Dropout, Gradient, Router, Routing, Sum
+from plait.ops.cpu.functions import exp, log, maximum, rsqrt, sigmoid
+from plait.ops.cpu.kernels.residual import AHEAD, Residual, norm_factors, normalise, term_sum
+from plait.ops.cpu.language import In, Out, Own, Pointer, Vec, helper
+from plait.ops.cpu.matrices import product
+from plait.ops.cpu.tensors import Scratch, Tensor, Weight, matrix
+from plait.ops.cpu.vector import at, lane_sum, lanes, prefetch, splat
+from plait.ops.interface import ROUTER_EPS, Dropout, Gradient, Router, Routing, Sum
 
 
 def copy_to_streams(task: int, x: In, y: In, x_scale: float, y_scale: float, streams: Out) -> None:

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from ops.cpu.functions import exp, log, rsqrt, sigmoid
-from ops.cpu.language import In, Out
-from ops.cpu.vector import at
-from ops.devices import open_device
+from plait.ops.cpu.functions import exp, log, rsqrt, sigmoid
+from plait.ops.cpu.language import In, Out
+from plait.ops.cpu.vector import at
+from plait.ops.devices import open_device
 
 EXACT = [np.exp, np.log, lambda x: 1 / np.sqrt(x), lambda x: 1 / (1 + np.exp(-x))]
 

@@ -11,7 +11,7 @@ from tests.cli import ROOT, environment
 MEAN = """
 import sys
 import numpy as np
-from ops.devices import open_device
+from plait.ops.devices import open_device
 ops = open_device("cpu", "fp32")
 dim = int(sys.argv[1])
 print(ops.numpy(ops.mean(ops.activation(np.ones((2 * dim, dim)), exact=True), 2))[0, 0], "numba" in sys.modules)

@@ -15,10 +15,10 @@ GENERIC = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
 ASSEMBLE = """
 import sys
 import llvmlite.binding as llvm
-from ops.cpu import processor
+from plait.ops.cpu import processor
 triple, name, features, settings, symbol = sys.argv[1:]
 vars(processor).update(eval(settings))
-from ops.cpu import compiler
+from plait.ops.cpu import compiler
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple(triple).create_target_machine(name, features)
@@ -40,7 +40,7 @@ def test_the_whole_model_conforms(processor, precision):
 
 def test_the_arm_product_is_a_tile_of_neon_multiply_adds():
     settings = "dict(LANES=4, PANEL=16, TILE_VECTORS=4, BF16=False, AMX=False)"
-    symbol = "ops.cpu.matrices-by_vectors-f32_16-f32_0-f32_16-int-int-int-int"
+    symbol = "plait.ops.cpu.matrices-by_vectors-f32_16-f32_0-f32_16-int-int-int-int"
     command = [sys.executable, "-c", ASSEMBLE, "aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", settings, symbol]
     loops = subprocess.check_output(command, cwd=ROOT, text=True).split("\n.LBB")
     fullest = max(loops, key=lambda loop: loop.count("fmla"))

@@ -3,9 +3,9 @@ import gc
 import numpy as np
 import pytest
 
-from ops.cpu import program
-from ops.devices import open_device
-from ops.interface import Heads, Layout, Spec
+from plait.ops.cpu import program
+from plait.ops.devices import open_device
+from plait.ops.interface import Heads, Layout, Spec
 
 
 def test_a_chain_of_ops_reuses_its_buffers_and_frees_them_with_the_capture():

@@ -7,12 +7,12 @@ import gguf
 import numpy as np
 import pytest
 
-from configs.errors import UserError
-from data.chat import for_chat
-from model.files.formats import export, exportable
-from model.files.loading import open_model
-from model.files.modelfile import modelfile
-from tests.model.files.models import assert_same_weights, random_model, tokenizer_of
+from plait.configs.errors import UserError
+from plait.data.chat import for_chat
+from plait.formats.export import export, exportable
+from plait.formats.loading import open_model
+from plait.formats.modelfile import modelfile
+from tests.formats.models import assert_same_weights, random_model, tokenizer_of
 
 
 def redefined(kind, **parts):

@@ -13,15 +13,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from configs.errors import UserError
-from configs.schema import Config
-from data.tokenizer import Tokenizer
-from data.vocabulary import Vocabulary
-from model import parameters
-from model.files.atomic import replacing
-from model.files.tensors import Lazy, TensorFile, write_safetensors
-from model.parameters import TABLES
-from ops.interface import Slot
+from plait.configs.errors import UserError
+from plait.configs.schema import Config
+from plait.data.tokenizer import Tokenizer
+from plait.data.vocabulary import Vocabulary
+from plait.formats.atomic import replacing
+from plait.formats.tensors import Lazy, TensorFile, write_safetensors
+from plait.model import parameters
+from plait.model.parameters import TABLES
+from plait.ops.interface import Slot
 
 VERSION = 1
 LAST, BEST = "last.safetensors", "best.safetensors"

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from configs.errors import UserError
-from model.files.checkpoint import RESUMABLE, VERSION, WEIGHTS, Checkpoint
-from model.files.formats import export
-from tests.model.files.models import VARIANTS, assert_same_weights, logits, random_model
+from plait.configs.errors import UserError
+from plait.formats.checkpoint import RESUMABLE, VERSION, WEIGHTS, Checkpoint
+from plait.formats.export import export
+from tests.formats.models import VARIANTS, assert_same_weights, logits, random_model
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

@@ -5,15 +5,15 @@ from functools import cache
 
 import numpy as np
 
-from configs.schema import Config
-from data import sentencepiece, trained
-from data.vocabulary import Vocabulary
-from model.files.checkpoint import Checkpoint
-from model.files.loading import load_weights
-from model.parameters import shapes
-from model.transformer import Pass, attention_heads, head
-from ops.devices import open_device
-from ops.interface import Layout
+from plait.configs.schema import Config
+from plait.data import sentencepiece, trained
+from plait.data.vocabulary import Vocabulary
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.loading import load_weights
+from plait.model.parameters import shapes
+from plait.model.transformer import Pass, attention_heads, head
+from plait.ops.devices import open_device
+from plait.ops.interface import Layout
 from tests.cli import ROOT
 
 TEXT = lzma.decompress((ROOT / "data/corpora/austen.txt.xz").read_bytes()).decode()[:40_000]

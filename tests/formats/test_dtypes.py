@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from model.files import tensors
-from model.files.dtypes import encode, from_bf16
-from model.files.tensors import Lazy, write_tensors
+from plait.formats import tensors
+from plait.formats.dtypes import encode, from_bf16
+from plait.formats.tensors import Lazy, write_tensors
 
 
 def test_bf16_rounds_as_the_library_does_and_keeps_every_nan():

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from configs.schema import ModelConfig
-from data.sentencepiece import scores
-from data.tokenizer import Tokenizer
-from model.files.llama import spaces_like_llama_2, stock_obstacles
+from plait.configs.schema import ModelConfig
+from plait.data.sentencepiece import scores
+from plait.data.tokenizer import Tokenizer
+from plait.formats.llama import spaces_like_llama_2, stock_obstacles
 
 LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from configs.schema import ModelConfig
-from data.tokenizer import Tokenizer
-from model import parameters
-from model.files.checkpoint import Checkpoint
-from model.files.tensors import Lazy
+from plait.configs.schema import ModelConfig
+from plait.data.tokenizer import Tokenizer
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.tensors import Lazy
+from plait.model import parameters
 
 CONFIG_NAMES = {
     "dim": "hidden_size",
@@ -53,7 +53,7 @@ def pieces(config: ModelConfig, name: str, shape: tuple[int, ...]) -> Iterator[P
     if name.startswith("layers."):
         _, layer, kind = name.split(".", 2)
         prefix = f"model.layers.{layer}."
-    kv = config.kv_heads * config.head_size
+    kv = config.kv_heads * config.head_dim
     heights = {
         "attention.qkv": [config.dim, kv, kv],
         "feed_forward.up": [shape[0] - config.hidden, config.hidden],  # gelu's gate has no rows

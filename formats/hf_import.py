@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from configs.errors import UserError
-from configs.keys import Values
-from configs.schema import Config, ModelConfig
-from data.pretrained import FILES, download, load_tokenizer
-from data.vocabulary import Vocabulary
-from model import parameters
-from model.files.checkpoint import Checkpoint
-from model.files.llama import CONFIG_NAMES, PIECES, pieces, reorder_rope
-from model.files.tensors import TensorFile
-from ops.interface import Slot
+from plait.configs.errors import UserError
+from plait.configs.keys import Values
+from plait.configs.schema import Config, ModelConfig
+from plait.data.pretrained import FILES, download, load_tokenizer
+from plait.data.vocabulary import Vocabulary
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.llama import CONFIG_NAMES, PIECES, pieces, reorder_rope
+from plait.formats.tensors import TensorFile
+from plait.model import parameters
+from plait.ops.interface import Slot
 
 HUB_FILES = [*FILES, "model*.safetensors", "model.safetensors.index.json"]
 ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"}
@@ -40,7 +40,7 @@ def read_folder(folder: Path, source: str) -> Checkpoint:
         parts = []
         for piece in pieces(model, name, shapes[name]):
             file, stored_as = stored[piece.name]
-            parts.append(reorder_rope(piece.name, file.read(stored_as), model.head_size, to_halves=False))
+            parts.append(reorder_rope(piece.name, file.read(stored_as), model.head_dim, to_halves=False))
         return np.concatenate(parts, dtype=np.float32) if len(parts) > 1 else parts[0].astype(np.float32, copy=False)
 
     tokenizer = load_tokenizer(folder)
@@ -54,7 +54,7 @@ def read_config(folder: Path, source: str) -> tuple[Config, int]:
     given = read_json(folder / "config.json")
     try:
         config = Config.build(model_keys(given))
-        if given.get("head_dim") not in (None, config.model.head_size):
+        if given.get("head_dim") not in (None, config.model.head_dim):
             raise UserError("plait needs head_dim to be hidden_size / num_attention_heads.")
         return config, int(given["vocab_size"])
     except KeyError as error:

@@ -5,11 +5,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from data.tokenizer import BYTE_PIECE, Tokenizer
-from model.files.checkpoint import Checkpoint
-from model.files.gguf_vocabulary import gguf_vocabulary
-from model.files.llama import llama_tensors
-from model.files.tensors import write_tensors
+from plait.data.tokenizer import BYTE_PIECE, Tokenizer
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.gguf_vocabulary import gguf_vocabulary
+from plait.formats.llama import llama_tensors
+from plait.formats.tensors import write_tensors
 
 
 def write_gguf(checkpoint: Checkpoint, path: Path, dtype: str) -> None:
@@ -24,7 +24,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, dtype: str) -> None:
     writer.add_feed_forward_length(model.hidden)
     writer.add_head_count(model.heads)
     writer.add_head_count_kv(model.kv_heads)
-    writer.add_rope_dimension_count(model.head_size)
+    writer.add_rope_dimension_count(model.head_dim)
     writer.add_rope_freq_base(model.rope_theta)
     writer.add_layer_norm_rms_eps(model.norm_eps)
     writer.add_vocab_size(size)

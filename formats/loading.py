@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from configs.errors import UserError
-from data.vocabulary import Vocabulary
-from model.files.checkpoint import BEST, LAST, Checkpoint
-from model.files.hf_import import read_folder, read_hub
-from model.parameters import TABLES, Parameters, initial_value
-from ops.interface import Ops
+from plait.configs.errors import UserError
+from plait.data.vocabulary import Vocabulary
+from plait.formats.checkpoint import BEST, LAST, Checkpoint
+from plait.formats.hf_import import read_folder, read_hub
+from plait.model.parameters import TABLES, Parameters, initial_value
+from plait.ops.interface import Ops
 
 
 def open_model(model: str) -> Checkpoint:

@@ -12,9 +12,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from configs.errors import UserError
-from model.files.dtypes import ITEM_BYTES, encode, from_bf16
-from ops.cores import usable_cores
+from plait.configs.errors import UserError
+from plait.formats.dtypes import ITEM_BYTES, encode, from_bf16
+from plait.ops.cores import usable_cores
 
 VALUES_AT_ONCE = 1 << 17  # converting this many stays in the processor's cache
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from configs.errors import UserError
+from plait.configs.errors import UserError
 
 Q8_BLOCK = 32
 Q8_0 = np.dtype([("scale", "<f2"), ("values", "i1", Q8_BLOCK)])

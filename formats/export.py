@@ -3,15 +3,15 @@
 import os
 from pathlib import Path
 
-from configs.errors import UserError
-from configs.schema import ModelConfig
-from data.tokenizer import Tokenizer
-from model.files import gguf_vocabulary, llama2c
-from model.files.atomic import staging
-from model.files.checkpoint import Checkpoint
-from model.files.dtypes import Q8_BLOCK
-from model.files.hf_export import MODELLING_FILE, write_hf
-from model.files.modelfile import modelfile
+from plait.configs.errors import UserError
+from plait.configs.schema import ModelConfig
+from plait.data.tokenizer import Tokenizer
+from plait.formats import gguf_vocabulary, llama2c
+from plait.formats.atomic import staging
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.dtypes import Q8_BLOCK
+from plait.formats.hf_export import MODELLING_FILE, write_hf
+from plait.formats.modelfile import modelfile
 
 FORMAT_DTYPES = {"hf": ("f32", "bf16", "f16"), "gguf": ("f32", "bf16", "f16", "q8_0"), "llama2c": ("f32",)}
 FILES = {"gguf": (".gguf", "Modelfile"), "llama2c": (".bin", "tokenizer.bin")}  # the model's suffix, and its companion
@@ -54,7 +54,7 @@ def export(checkpoint: Checkpoint, out: Path, format: str, dtype: str = "f32", f
     path, companion = destinations(out, format, force)
     with staging(path.parent, path) as stage:
         if format == "gguf":
-            from model.files.gguf_export import write_gguf  # the library is slow to import
+            from plait.formats.gguf_export import write_gguf  # the library is slow to import
 
             (stage / companion.name).write_bytes(modelfile(path.name, tokenizer, model.seq_len).encode())
             write_gguf(checkpoint, stage / path.name, dtype)

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from configs.errors import UserError
-from data.chat import for_chat
-from model.files.formats import export
-from model.files.loading import inherit, open_model
-from model.parameters import Parameters
-from tests.model.files.models import (
+from plait.configs.errors import UserError
+from plait.data.chat import for_chat
+from plait.formats.export import export
+from plait.formats.loading import inherit, open_model
+from plait.model.parameters import Parameters
+from tests.formats.models import (
     AWKWARD,
     VARIANTS,
     assert_same_weights,

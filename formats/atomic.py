@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from configs.errors import UserError
+from plait.configs.errors import UserError
 
 
 @contextmanager

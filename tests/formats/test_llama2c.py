@@ -6,10 +6,10 @@ import struct
 import numpy as np
 import pytest
 
-from configs.errors import UserError
-from data.chat import for_chat
-from model.files.formats import export
-from tests.model.files.models import AWKWARD, random_model, tokenizer_of
+from plait.configs.errors import UserError
+from plait.data.chat import for_chat
+from plait.formats.export import export
+from tests.formats.models import AWKWARD, random_model, tokenizer_of
 
 
 @pytest.mark.parametrize("tied", [True, False])

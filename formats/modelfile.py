@@ -2,9 +2,9 @@
 
 import json
 
-from configs.errors import UserError
-from data.chat import render
-from data.tokenizer import Tokenizer
+from plait.configs.errors import UserError
+from plait.data.chat import render
+from plait.data.tokenizer import Tokenizer
 
 HOLE = "\ue000"  # stands for a message's text while the chat template is rendered
 

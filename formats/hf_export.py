@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from configs.schema import ModelConfig
-from data.tokenizer import Tokenizer
-from model import parameters
-from model.files.checkpoint import Checkpoint
-from model.files.dtypes import NAMES
-from model.files.llama import CONFIG_NAMES, llama_tensors, reorder_rope, stock_obstacles
-from model.files.tensors import Lazy, write_safetensors
-from model.transformer import depth
+from plait.configs.schema import ModelConfig
+from plait.data.tokenizer import Tokenizer
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.dtypes import NAMES
+from plait.formats.llama import CONFIG_NAMES, llama_tensors, reorder_rope, stock_obstacles
+from plait.formats.tensors import Lazy, write_safetensors
+from plait.model import parameters
+from plait.model.transformer import depth
 
 MODELLING_FILE = Path(__file__).with_name("modeling_plait.py")
 CARD = """\
@@ -56,7 +56,7 @@ def write_hf(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     (folder / "README.md").write_bytes(card.encode())
 
     def reordered(name: str, tensor: Lazy) -> np.ndarray:
-        return reorder_rope(name, tensor.make(), model.head_size, to_halves=True)
+        return reorder_rope(name, tensor.make(), model.head_dim, to_halves=True)
 
     tensors = {
         name: Lazy(tensor.shape, partial(reordered, name, tensor), dtype)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from configs.schema import ModelConfig
-from data.sentencepiece import scores
-from data.tokenizer import Tokenizer
-from model.files.checkpoint import Checkpoint
-from model.files.llama import llama_tensors, spaces_like_llama_2, stock_obstacles
-from model.files.tensors import Lazy, write_tensors
+from plait.configs.schema import ModelConfig
+from plait.data.sentencepiece import scores
+from plait.data.tokenizer import Tokenizer
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.llama import llama_tensors, spaces_like_llama_2, stock_obstacles
+from plait.formats.tensors import Lazy, write_tensors
 
 HARD_CODED = {"rope_theta": 10000.0, "norm_eps": 1e-5}
 START, END, BYTES = 1, 2, range(3, 259)
@@ -39,7 +39,7 @@ def write_model(checkpoint: Checkpoint, path: Path) -> None:
     signed_size = size if model.tie_embeddings else -size
     header = (model.dim, model.hidden, model.layers, model.heads, model.kv_heads, signed_size, model.seq_len)
     blocks = [f"model.layers.{layer}.{kind}" for kind in LAYER_ORDER for layer in range(model.layers)]
-    rates = model.rope_theta ** -(np.arange(0, model.head_size, 2) / model.head_size)
+    rates = model.rope_theta ** -(np.arange(0, model.head_dim, 2) / model.head_dim)
     angles = np.outer(np.arange(model.seq_len), rates)
     ordered = [tensors[f"{name}.weight"] for name in ("model.embed_tokens", *blocks, "model.norm")]
     ordered.append(Lazy((2, *angles.shape), lambda: np.array([np.cos(angles), np.sin(angles)])))

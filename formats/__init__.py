@@ -1,0 +1,1 @@
+"""Checkpoints, and the formats that plait imports and exports."""
