@@ -7,7 +7,7 @@ a new key whose default is not the old behaviour) raises VERSION, converts older
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,9 +19,8 @@ from plait.data.tokenizer import Tokenizer
 from plait.data.vocabulary import Vocabulary
 from plait.formats.atomic import replacing
 from plait.formats.tensors import Lazy, TensorFile, write_safetensors
-from plait.model import parameters
-from plait.model.parameters import TABLES
-from plait.ops.interface import Slot
+from plait.model.table import Parameter, count, table
+from plait.ops.types import Slot
 
 VERSION = 1
 LAST, BEST = "last.safetensors", "best.safetensors"
@@ -44,18 +43,22 @@ class Checkpoint:
     progress: dict[str, Any] = field(default_factory=dict)  # the run's counters, `step` among them; JSON
     source: str = ""  # where it was loaded from
 
+    @cached_property
+    def table(self) -> dict[str, Parameter]:
+        return table(self.config.model, self.vocabulary.rows)
+
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return parameters.shapes(self.config.model, self.vocabulary.rows)
+        return {name: parameter.shape for name, parameter in self.table.items()}
 
     def describe(self) -> str:
         step = f", step {self.progress['step']:,}" if "step" in self.progress else ""
-        return f"{self.source}{step}, {parameters.count(self.config.model, self.vocabulary.rows):,} parameters"
+        return f"{self.source}{step}, {count(self.config.model, self.vocabulary.rows):,} parameters"
 
     def full(self, name: str) -> np.ndarray:
         """A weight as the same model would have it without compaction."""
         array = self.read(name, "value")
-        return self.vocabulary.write_back(array) if name in TABLES else array
+        return self.vocabulary.write_back(array) if self.table[name].per_token else array
 
     def save(self, path: Path) -> None:
         """Atomic and durable. Raises UserError, with the old file intact, if the disk refuses."""

@@ -15,8 +15,8 @@ from plait.formats.checkpoint import Checkpoint
 from plait.formats.dtypes import NAMES
 from plait.formats.llama import CONFIG_NAMES, llama_tensors, reorder_rope, stock_obstacles
 from plait.formats.tensors import Lazy, write_safetensors
-from plait.model import parameters
-from plait.model.transformer import depth
+from plait.model import table
+from plait.model.table import depth
 
 MODELLING_FILE = Path(__file__).with_name("modeling_plait.py")
 CARD = """\
@@ -48,7 +48,7 @@ def write_hf(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
         shutil.copyfile(MODELLING_FILE, folder / MODELLING_FILE.name)
     card = CARD.format(
         model=model,
-        count=parameters.count(model, size),
+        count=table.count(model, size),
         size=size,
         trust="" if is_stock(model) else ", trust_remote_code=True",
         prompt='[{"role": "user", "content": "Hello"}]' if tokenizer.chat_template else '"The"',

@@ -12,16 +12,16 @@ from plait.configs.schema import Config, ModelConfig
 from plait.data.pretrained import FILES, download, load_tokenizer
 from plait.data.vocabulary import Vocabulary
 from plait.formats.checkpoint import Checkpoint
-from plait.formats.llama import CONFIG_NAMES, PIECES, pieces, reorder_rope
+from plait.formats.llama import CONFIG_NAMES, reorder_rope
 from plait.formats.tensors import TensorFile
-from plait.model import parameters
-from plait.ops.interface import Slot
+from plait.model import table
+from plait.ops.types import Slot
 
 HUB_FILES = [*FILES, "model*.safetensors", "model.safetensors.index.json"]
 ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"}
 DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "max_position_embeddings": 2048, "rope_theta": 10000}
 NOT_IMPLEMENTED = ("attention_bias", "mlp_bias", "sliding_window", "rope_interleaved", "quantization_config")
-EMBEDDING, HEAD = PIECES["embedding"][0], PIECES["head"][0]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def read_hub(name: str) -> Checkpoint:
@@ -34,11 +34,11 @@ def read_folder(folder: Path, source: str) -> Checkpoint:
     config, size = read_config(folder, source)
     model = config.model
     stored = find_tensors(folder, model, size)
-    shapes = parameters.shapes(model, size)
+    parameters = table.table(model, size)
 
     def read(name: str, slot: Slot) -> np.ndarray:
         parts = []
-        for piece in pieces(model, name, shapes[name]):
+        for piece in parameters[name].pieces:
             file, stored_as = stored[piece.name]
             parts.append(reorder_rope(piece.name, file.read(stored_as), model.head_dim, to_halves=False))
         return np.concatenate(parts, dtype=np.float32) if len(parts) > 1 else parts[0].astype(np.float32, copy=False)
@@ -96,12 +96,12 @@ def find_tensors(folder: Path, model: ModelConfig, size: int) -> dict[str, tuple
     if model.layers > len(stored):
         raise UserError(f"{folder} has too few tensors for the {model.layers:,} layers of its config.json.")
     found = {}
-    for name, shape in parameters.shapes(model, size).items():
-        for piece in pieces(model, name, shape):
+    for parameter in table.table(model, size).values():
+        for piece in parameter.pieces:
             if piece.name not in stored:
                 raise UserError(f"{folder} lacks the tensor {piece.name}.")
             file, stored_as = found[piece.name] = stored.pop(piece.name)
-            file.expect(stored_as, piece.shape)
+            file.expect(stored_as, (piece.rows, *parameter.shape[1:]))
     if unused := [name for name in stored if not name.endswith("rotary_emb.inv_freq")]:
         raise UserError(f"{folder} has the tensor {unused[0]}, for which plait's model has no place.")
     return found

@@ -1,8 +1,6 @@
 """plait's weights as Llama divides and names them, which every foreign format starts from."""
 
-from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +8,7 @@ from plait.configs.schema import ModelConfig
 from plait.data.tokenizer import Tokenizer
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.tensors import Lazy
-from plait.model import parameters
+from plait.model import table
 
 CONFIG_NAMES = {
     "dim": "hidden_size",
@@ -24,46 +22,6 @@ CONFIG_NAMES = {
     "norm_eps": "rms_norm_eps",
 }
 
-# The pieces of each weight, in the order of its rows, by their names in transformers.
-PIECES = {
-    "embedding": ["model.embed_tokens.weight"],
-    "attention.norm": ["input_layernorm.weight"],
-    "attention.qkv": ["self_attn.q_proj.weight", "self_attn.k_proj.weight", "self_attn.v_proj.weight"],
-    "attention.out": ["self_attn.o_proj.weight"],
-    "attention.router.weight": ["mhc_attn.weight"],
-    "attention.router.bias": ["mhc_attn.bias"],
-    "feed_forward.norm": ["post_attention_layernorm.weight"],
-    "feed_forward.up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
-    "feed_forward.down": ["mlp.down_proj.weight"],
-    "feed_forward.router.weight": ["mhc_ffn.weight"],
-    "feed_forward.router.bias": ["mhc_ffn.bias"],
-    "norm": ["model.norm.weight"],
-    "head": ["lm_head.weight"],
-}
-
-
-class Piece(NamedTuple):
-    name: str  # in transformers
-    rows: slice  # of plait's weight
-    shape: tuple[int, ...]
-
-
-def pieces(config: ModelConfig, name: str, shape: tuple[int, ...]) -> Iterator[Piece]:
-    prefix, kind = "", name
-    if name.startswith("layers."):
-        _, layer, kind = name.split(".", 2)
-        prefix = f"model.layers.{layer}."
-    kv = config.kv_heads * config.head_dim
-    heights = {
-        "attention.qkv": [config.dim, kv, kv],
-        "feed_forward.up": [shape[0] - config.hidden, config.hidden],  # gelu's gate has no rows
-    }.get(kind, [shape[0]])
-    start = 0
-    for piece, height in zip(PIECES[kind], heights, strict=True):
-        if height:
-            yield Piece(prefix + piece, slice(start, start + height), (height, *shape[1:]))
-        start += height
-
 
 def llama_tensors(checkpoint: Checkpoint) -> dict[str, Lazy]:
     """Every piece in fp32, over the full vocabulary, with Q and K in plait's order of rows."""
@@ -73,11 +31,14 @@ def llama_tensors(checkpoint: Checkpoint) -> dict[str, Lazy]:
     def make(name: str, rows: slice) -> np.ndarray:
         return full(name)[rows]
 
-    return {
-        piece.name: Lazy(piece.shape, partial(make, name, piece.rows))
-        for name, shape in parameters.shapes(config, checkpoint.vocabulary.size).items()
-        for piece in pieces(config, name, shape)
-    }
+    tensors = {}
+    for name, parameter in table.table(config, checkpoint.vocabulary.size).items():
+        end = 0
+        for piece in parameter.pieces:
+            end += piece.rows
+            shape = (int(piece.rows), *parameter.shape[1:])
+            tensors[piece.name] = Lazy(shape, partial(make, name, slice(end - piece.rows, end)))
+    return tensors
 
 
 def reorder_rope(name: str, array: np.ndarray, head_size: int, to_halves: bool) -> np.ndarray:

@@ -7,7 +7,7 @@ from plait.configs.errors import UserError
 from plait.data.vocabulary import Vocabulary
 from plait.formats.checkpoint import BEST, LAST, Checkpoint
 from plait.formats.hf_import import read_folder, read_hub
-from plait.model.parameters import TABLES, Parameters, initial_value
+from plait.model.parameters import Parameters, initial_value
 from plait.ops.interface import Ops
 
 
@@ -40,11 +40,11 @@ def load_weights(checkpoint: Checkpoint, ops: Ops) -> Parameters:
 
 def inherit(weights: Parameters, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
     """For fine-tuning. `vocabulary` may be wider, and routers that the checkpoint lacks start as a plain residual."""
-    known = checkpoint.shapes
-    for name, shape in weights.shapes.items():
-        if name in TABLES:
+    known = checkpoint.table
+    for name, parameter in weights.table.items():
+        if parameter.per_token:
             weights.write(name, vocabulary.gather(checkpoint.full(name if name in known else "embedding")))
         elif name in known:
             weights.write(name, checkpoint.read(name, "value"))
         else:
-            weights.write(name, initial_value(weights.config, name, shape, seed=0))
+            weights.write(name, initial_value(name, parameter, seed=0))

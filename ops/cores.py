@@ -27,9 +27,13 @@ def usable_cores() -> int:
     return cores
 
 
+def held_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
 def free_memory() -> int:
     limits = control_group("memory.max", "memory/memory.limit_in_bytes")
-    held = psutil.Process().memory_info().rss
+    held = held_memory()
     return min([psutil.virtual_memory().available, *(limit - held for limit in limits)])
 
 

@@ -1,130 +1,57 @@
-"""The ops that the model is written in. A back end implements these and nothing else.
+"""The ops that the model is written in: primitives, which each back end implements, and fused ops composed of them.
 
 Shape letters: B sequences of S tokens lie side by side, T = B·S. D is the model's width, H the feed-forward
 width, V the rows of the vocabulary, n the number of mHC streams. Activations are [channels, T], and every
 channel count but V is even.
 
-An activation is either *exact* (always fp32: the residual, the streams, routing, log-probabilities) or an
-*operand* (in the back end's precision: whatever enters or leaves a matrix product).
+The residual, the streams, routing and log-probabilities are fp32. Every other activation has the *compute type*,
+which is the back end's precision.
 
 Ops return new tensors, except that a backward op may overwrite the gradients that it is given. State lives in
-handles (`Weight`, `Cache`), and a backward op adds to the gradient of each weight that it takes.
+handles (`Weight`, `Cache`), and a backward op adds to the gradient of each weight that it takes, if that trains.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
-# Each back end has its own types for these. The model only passes them on.
-Tensor: TypeAlias = Any
-Weight: TypeAlias = Any  # has `.spec`
-Places: TypeAlias = Any
-Cache: TypeAlias = Any
-
-Precision: TypeAlias = Literal["fp32", "bf16"]
-Activation: TypeAlias = Literal["swiglu", "geglu", "gelu"]
-Slot: TypeAlias = Literal["value", "gradient", "mean", "variance"]  # the last two are the optimizer's moments
-
-ROUTER_EPS = 1e-6
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-
-
-@dataclass(frozen=True)
-class Spec:
-    """A weight's name and shape, and how the optimizer treats it."""
-
-    name: str
-    shape: tuple[int, ...]
-    decay: bool = False
-    lr_scale: float = 1.0
-
-
-class Heads(NamedTuple):
-    query: int
-    kv: int
-    size: int
-    rope_theta: float
-
-
-class Layout(NamedTuple):
-    """Where the tokens of one pass stand."""
-
-    batch: int
-    length: int
-    heads: Heads
-    starts: Tensor | None = None  # int32 [B, S]: the first position that each token sees; never decreases
-    past: Tensor | None = None  # int32 [1]: with a cache, the position of each sequence's first new token
-    capacity: int = 0  # with a cache, its positions; past + length never exceeds it
-
-
-class Dropout(NamedTuple):
-    """One site's mask, which `ops.philox.dropout_keeps` defines."""
-
-    p: float
-    site: int
-    counter: Tensor  # uint32 [4]: the seed's low and high words, the step, the first token's index in the step
-
-
-class Sum(NamedTuple):
-    """x + dropout(y), left for the next op to add up in its own pass. A missing term is zero."""
-
-    x: Tensor | None  # exact [D, T]
-    y: Tensor | None  # operand [D, T]
-    dropout: Dropout | None = None
-
-
-class Gradient(NamedTuple):
-    """The gradients of a `Sum`'s two terms."""
-
-    x: Tensor  # exact
-    y: Tensor  # operand, with the dropout mask applied
-
-
-class Router(NamedTuple):
-    weight: Weight  # [n(n+2), nD]
-    bias: Weight  # [n(n+2)]
-    streams: int
-    iters: int
-    pre_scale: float
-
-
-class Routing(NamedTuple):
-    coefficients: Tensor  # exact [n(n+2), T]: pre, post, then the mix row by row
-    saved: Any  # for `route_backward`
-
-
-class AdamW(NamedTuple):
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    clip: float  # 0: no clipping
-
-
-class Muon(NamedTuple):
-    momentum: float
-    rounds: int
-    weight_decay: float
-    clip: float
-
-
-class Timing(NamedTuple):
-    """One kind of op in a profile. `share` is of the measured peak of whichever limit is nearer."""
-
-    name: str
-    seconds: float
-    share: float
-    peak: float  # FLOP or bytes in a second
-    limit: Literal["arithmetic", "memory"]
+from plait.ops import cores
+from plait.ops.activations import Activation
+from plait.ops.types import (
+    AdamW,
+    Cache,
+    Dropout,
+    Function,
+    Gradient,
+    Heads,
+    Layout,
+    Muon,
+    Positions,
+    Precision,
+    Product,
+    Router,
+    Routing,
+    Slot,
+    Spec,
+    Sum,
+    Tensor,
+    Timing,
+    Weight,
+)
 
 
 class Ops(ABC):
-    device: str  # "cpu", "metal" or "cuda"
+    device: str
     precision: Precision
+    own_memory = False  # it has memory apart from the host's
+    pass_tokens = 4096  # a pass over this many keeps the device busy
+    token_multiple = 64  # a pass over any other number of tokens costs as much as over the next multiple
+    channel_multiple = 8  # the feed-forward width and an adapter's rank are padded to this with zeros
+    copy_bytes = 0  # that it holds for each trained value, beside its fp32 slots
+    filling_shape = (384, 32)  # the width, and the sequences of 128 tokens, of a small step that fills the device
 
     # The device, its memory and replay
 
@@ -140,12 +67,20 @@ class Ops(ABC):
     def peak_memory(self) -> int:
         """The most bytes that this process has held on the device."""
 
+    def held_memory(self) -> int:
+        """The bytes of the host's memory that this process holds now."""
+        return cores.held_memory()
+
+    @abstractmethod
+    def working_bytes(self, tokens: int, head: tuple[int, int], largest: tuple[int, ...], trains: bool) -> int:
+        """What a training pass holds beside activations: logits, and copies of the head and the largest projection."""
+
     @abstractmethod
     def input(self, array: np.ndarray) -> Tensor:
         """Ids, loss weights or scalars (int32, uint32 or float32), as `capture` passes them to its function."""
 
     @abstractmethod
-    def activation(self, array: np.ndarray, exact: bool) -> Tensor:
+    def activation(self, array: np.ndarray, fp32: bool) -> Tensor:
         """A [channels, T] array as an activation of a pass without a cache. (With one, `embed` decides the form.)"""
 
     @abstractmethod
@@ -153,13 +88,29 @@ class Ops(ABC):
         """A copy on the host, after waiting for it: an activation as fp32 [channels, T], others as they are."""
 
     @abstractmethod
-    def capture(self, function: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
-        """Record `function` at its first call and replay it at later ones.
+    def record(self, function: Function) -> Function:
+        """`capture`, for arguments that always have the same shapes."""
 
-        The result takes NumPy arrays (or None), the same shapes at every call, and hands them to `function` as
-        inputs. `function` may only call ops, and may be traced more than once. The tensors returned hold until
-        the next call of any captured function. A call need not wait for the device.
+    def capture(self, function: Function) -> Function:
+        """Record `function` at its first call with each set of shapes, and replay it at later ones.
+
+        The result takes NumPy arrays (or None), and hands them to `function` as inputs. `function` may only call
+        ops, and may be traced more than once. The tensors returned hold until the next call of any captured
+        function. A call need not wait for the device.
         """
+        recordings: dict[tuple[Any, ...], Function] = {}
+
+        def call(*arrays: np.ndarray | None) -> tuple[Tensor, ...]:
+            shapes = tuple([None if array is None else array.shape for array in arrays])
+            if shapes not in recordings:
+                recordings[shapes] = self.record(function)
+            return recordings[shapes](*arrays)
+
+        return call
+
+    def chunk_length(self, tokens: int, batch: int) -> int:
+        """How many tokens of each sequence to pass with a cache, padding included, in order to read `tokens`."""
+        return -(-tokens // self.token_multiple) * self.token_multiple
 
     def after(self, state: Any, gradient: Any) -> Any:
         """`state`, for ops that are to run anew once `gradient` exists. Only a lazy back end needs telling."""
@@ -172,8 +123,12 @@ class Ops(ABC):
     # Weights
 
     @abstractmethod
-    def allocate(self, specs: Sequence[Spec], trainable: bool) -> list[Weight]:
-        """fp32 weights, all zero. Unless trainable, they have only a value, written before their first use."""
+    def allocate(self, specs: Sequence[Spec]) -> list[Weight]:
+        """All zero. Those that train lie one after another; the others have only a value."""
+
+    def frozen_bytes(self, storage: Precision) -> int:
+        """Of one value of a frozen matrix whose source has this type."""
+        return 2 if self.precision == "bf16" else 4
 
     @abstractmethod
     def read(self, weight: Weight, slot: Slot = "value") -> np.ndarray:
@@ -181,88 +136,87 @@ class Ops(ABC):
 
     @abstractmethod
     def write(self, weight: Weight, array: np.ndarray, slot: Slot = "value") -> None:
-        """Captured functions see the new contents."""
+        """From fp32, fp16 or ml_dtypes' bfloat16. Captured functions see the new contents."""
 
     @abstractmethod
     def zero_gradients(self, weights: Sequence[Weight]) -> None:
         """Start new sums. Each gradient is undefined until a backward op has added to it."""
 
-    # Embedding and residual
+    # Embedding, residual and norm
 
     @abstractmethod
-    def places(self, layout: Layout) -> Places:
-        """What all layers need to know of the layout: rotation angles and who sees whom."""
-
-    @abstractmethod
-    def embed(self, table: Weight, tokens: Tensor, places: Places) -> Tensor:
-        """table: [V, D], tokens: int32 [B, S] -> operand [D, T]."""
+    def embed(self, table: Weight, tokens: Tensor, layout: Layout) -> Tensor:
+        """table: [V, D], tokens: int32 [B, S] -> [D, T]."""
 
     @abstractmethod
     def embed_backward(self, table: Weight, dy: Tensor, tokens: Tensor) -> None:
         """Each id's positions are summed in fp32, in a fixed order."""
 
     @abstractmethod
-    def add_norm(self, terms: Sum, gain: Weight, eps: float) -> tuple[Tensor, Tensor]:
-        """The exact sum x, and the operand gain·x·r with r = (mean(x²) + eps)^-½."""
+    def add(self, terms: Sum, copies: int = 1, scale: float = 1.0) -> Tensor:
+        """The sum times `scale`, in each of `copies` streams: fp32 [copies·D, T]."""
 
     @abstractmethod
-    def add_norm_backward(
-        self, dnormed: Tensor, dx: Tensor | None, x: Tensor, gain: Weight, eps: float, dropout: Dropout | None
-    ) -> Gradient:
-        """dx + r·(gain·dnormed - x·r²·mean(gain·dnormed·x)), where x is the sum."""
-
-    # Projections; all activations here are operands
+    def add_backward(self, d: Tensor, copies: int = 1, scale: float = 1.0, dropout: Dropout | None = None) -> Gradient:
+        """The sum of d's streams, times `scale`."""
 
     @abstractmethod
-    def linear(self, weight: Weight, x: Tensor) -> Tensor:
-        """weight: [O, I], x: [I, T] -> [O, T]."""
+    def norm(self, x: Tensor, gains: Sequence[Weight], eps: float) -> Tensor:
+        """RMSNorm, gain·x·r with r = (mean(x²) + eps)^-½, on consecutive groups of channels, one for each gain.
 
-    @abstractmethod
-    def linear_backward(self, weight: Weight, dy: Tensor, x: Tensor) -> Tensor:
-        """weightᵀ·dy. The weight's gradient gains dy·xᵀ."""
-
-    @abstractmethod
-    def linear_activation(self, up: Weight, x: Tensor, kind: Activation, keep: bool) -> tuple[Tensor, Any]:
-        """The activation [H, T] of up·x and, if `keep`, what its backward pass needs.
-
-        up is [2H, D], the gate's rows first, or [H, D] for gelu.
+        The gains have one size, and may repeat. Channels after the last group pass unchanged.
         """
 
     @abstractmethod
-    def activation_backward(self, down: Weight, dy: Tensor, hidden: Tensor, saved: Any, kind: Activation) -> Tensor:
-        """Back through `linear(down, hidden)` and the activation, to the gradient of up·x."""
+    def norm_backward(self, dy: Tensor, x: Tensor, gains: Sequence[Weight], eps: float) -> Tensor:
+        """r·(gain·dy - x·r²·mean(gain·dy·x)), in x's type."""
+
+    # Products
 
     @abstractmethod
-    def linear_rope(self, weight: Weight, x: Tensor, places: Places) -> Tensor:
-        """Queries, keys and values, [(query + 2·kv)·size, T]. Adjacent channels of the first two are rotated."""
+    def multiply(self, product: Product) -> Tensor: ...
+
+    @abstractmethod
+    def add_gradient(self, weight: Weight, dy: Tensor, x: Tensor | None) -> None:
+        """A matrix's gradient gains dy·xᵀ. Without x, a bias's gains dy summed over the tokens."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """[2H, T] if it is gated, else [H, T] -> [H, T]."""
+
+    @abstractmethod
+    def activate_backward(self, dy: Tensor, x: Tensor, activation: Activation) -> Tensor: ...
+
+    # Attention. qkv is the queries, keys and values, [(query + 2·kv)·size, T].
+
+    @abstractmethod
+    def positions(self, layout: Layout, heads: Heads) -> Positions:
+        """The rotation angles and the mask, for all the layers that have these heads."""
+
+    @abstractmethod
+    def rotate(self, qkv: Tensor, positions: Positions) -> Tensor:
+        """RoPE: in each query and key, the channels 2i and 2i + 1 turn by position·frequencies[i]."""
 
     @abstractmethod
     def cache(self, batch: int, capacity: int, heads: Heads) -> Cache:
         """Room for one attention's keys and values."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, places: Places, cache: Cache | None) -> tuple[Tensor, Any]:
-        """Causal softmax(QᵀK/√size) applied to V, [query·size, T], and what the backward pass needs.
+    def attention(self, qkv: Tensor, positions: Positions, cache: Cache | None) -> tuple[Tensor, Any]:
+        """Causal softmax(scale·QᵀK) applied to V, [query·size, T], and what the backward pass needs.
 
-        With a cache, the new keys and values replace those from `past` on, and tokens see all up to their own.
+        With a cache, the new keys and values replace those from `past` on, and tokens see the earlier ones too.
         """
 
     @abstractmethod
-    def attention_backward(self, dy: Tensor, qkv: Tensor, y: Tensor, saved: Any, places: Places) -> Tensor:
-        """Back through attention and the rotation, to the gradient of `linear_rope`'s product."""
+    def attention_backward(self, dy: Tensor, qkv: Tensor, y: Tensor, saved: Any, positions: Positions) -> Tensor:
+        """Back through attention and through the rotation."""
 
-    # mHC; streams are exact, [nD, T]
-
-    @abstractmethod
-    def spread(self, terms: Sum, streams: int) -> Tensor:
-        """The sum, copied into every stream."""
-
-    @abstractmethod
-    def spread_backward(self, dstreams: Tensor, streams: int, dropout: Dropout | None) -> Gradient: ...
+    # mHC; streams are fp32 [nD, T]
 
     @abstractmethod
     def route(self, streams: Tensor, router: Router, gain: Weight, eps: float) -> tuple[Tensor, Routing]:
-        """The sublayer's input, the operand RMSNorm(pre_scale·Σ pre_s·r_s), and the coefficients."""
+        """The sublayer's input, RMSNorm(pre_scale·Σ pre_s·r_s), and the coefficients."""
 
     @abstractmethod
     def route_backward(
@@ -288,22 +242,15 @@ class Ops(ABC):
     ) -> tuple[Tensor, Any]:
         """The gradients of y and of the coefficients. It leaves `dmerged` intact for `route_backward`."""
 
-    @abstractmethod
-    def mean(self, streams: Tensor, count: int) -> Tensor:
-        """[nD, T] -> exact [D, T]."""
-
-    @abstractmethod
-    def mean_backward(self, dx: Tensor, count: int) -> Tensor: ...
-
     # The head. `shared` is added to the last row's logit in the softmax: log N if N ids share that row, else 0.
 
     @abstractmethod
     def pick(self, x: Tensor, tokens: Tensor) -> Tensor:
-        """x: operand [D, T], tokens: int32 [B, 1], each below T -> those columns of x, [D, B], for `logits`."""
+        """x: [D, T], tokens: int32 [N] -> those columns of x, [D, N]. The number T gives a column of zeros."""
 
     @abstractmethod
     def logits(self, head: Weight, x: Tensor) -> Tensor:
-        """head: [V, D], x: operand [D, T] -> exact [V, T]."""
+        """head: [V, D], x: [D, T] -> fp32 [V, T]."""
 
     @abstractmethod
     def score(self, head: Weight, x: Tensor, targets: Tensor, shared: float) -> tuple[Tensor, Tensor]:
@@ -311,12 +258,9 @@ class Ops(ABC):
 
     @abstractmethod
     def cross_entropy(
-        self, head: Weight, x: Tensor, targets: Tensor, weights: Tensor, shared: float
+        self, head: Weight, x: Tensor, targets: Tensor, loss_weights: Tensor, shared: float
     ) -> tuple[Tensor, Tensor]:
-        """Forward and backward at once: the log-probabilities [T], and dx of -Σ weights·log p.
-
-        targets and weights are [B, S]; the weights are already divided by Σ|weights| of the whole step.
-        """
+        """Forward and backward at once: the log-probabilities [T], and dx of -Σ loss_weights·log p."""
 
     # The optimizer. Gradients count min(1, clip / (norm + 1e-6)) times, and each weight has its own lr_scale.
 
@@ -336,6 +280,35 @@ class Ops(ABC):
         `rounds` times, with products in the back end's precision:  A = X·Xᵀ;  X ← a·X + (b·A + c·A²)·X
         w ← w - lr·(0.2·√max(O, I)·X + weight_decay·w), which gives the update about AdamW's size.
         """
+
+    # Composed of the primitives. A back end overrides those where fusing pays.
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """It is its own backward pass."""
+        return x if factor == 1 else self.add_backward(x, scale=factor).y
+
+    def add_norm(self, terms: Sum, gain: Weight, eps: float) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm."""
+        x = self.add(terms)
+        return x, self.norm(x, [gain], eps)
+
+    def add_norm_backward(
+        self, dnormed: Tensor, dx: Tensor | None, x: Tensor, gain: Weight, eps: float, dropout: Dropout | None
+    ) -> Gradient:
+        """x is the sum, and dx the gradient that comes down the residual."""
+        return self.add_backward(self.add(Sum(dx, self.norm_backward(dnormed, x, [gain], eps))), dropout=dropout)
+
+    def multiply_rotate(self, product: Product, positions: Positions) -> Tensor:
+        return self.rotate(self.multiply(product), positions)
+
+    def multiply_activate(self, product: Product, activation: Activation, keep: bool) -> tuple[Tensor, Any]:
+        """The result and, if `keep`, what the backward pass needs."""
+        x = self.multiply(product)
+        return self.activate(x, activation), x
+
+    def multiply_activate_backward(self, dy: Product, y: Tensor, saved: Any, activation: Activation) -> Tensor:
+        """From the next layer's product, which is the gradient of y, to that of the activation's input."""
+        return self.activate_backward(self.multiply(dy), saved, activation)
 
     # Several processes
 

@@ -28,40 +28,31 @@ def seconds_per_step(run: Callable[[int], None]) -> tuple[float, int]:
 
 
 def measure(config: Config) -> dict[str, Any]:
-    import numpy as np
-
-    from plait.data.batches import Batch
-    from plait.data.vocabulary import Vocabulary
-    from plait.model import parameters
-    from plait.training.budget import flops_per_token
+    from plait.model.table import count, flops_per_token
+    from plait.training.budget import step_tokens
     from plait.training.devices import choose_device
-    from plait.training.memory import check_memory
+    from plait.training.memory import fitted
     from plait.training.ranks import Ranks
-    from plait.training.step import Step
+    from plait.training.synthetic import SyntheticRun
 
     rows = CHARACTERS.get(config.data.tokenizer, config.data.vocab_size)
     ops = choose_device(config.device, config.precision, config.threads)
-    check_memory(ops, config.changed({"precision": ops.precision}), rows, Ranks())
-    weights = parameters.Parameters(ops, config.model, rows, trainable=True)
-    weights.initialise(config.seed)
-    step = Step(weights, config, Vocabulary.full(rows))
-    shape = config.train.batch_size * config.train.accumulate, config.model.seq_len
-    draws = np.random.default_rng(config.seed)
+    fitted(ops, config, rows, Ranks(), given=config.flat())
+    synthetic = SyntheticRun(ops, config, rows)
 
     def run(steps: int) -> None:
         for number in range(1, steps + 1):
-            tokens, targets = draws.integers(rows, size=(2, *shape), dtype=np.int32)
-            step(Batch(tokens, targets, np.ones(shape, np.float32), None), number, 1e-4, measure=number == steps)
+            synthetic.step(measure=number == steps)
 
     run(2)
     seconds, steps = seconds_per_step(run)
     found = {
         "device": f"{ops.device} ({ops.describe()})",
         "precision": ops.precision,
-        "parameters": parameters.count(config.model, rows),
+        "parameters": count(config.model, rows),
         "ms": 1e3 * seconds,
-        "tokens_per_s": shape[0] * shape[1] / seconds,
-        "gflops": flops_per_token(config.model, rows) * shape[0] * shape[1] / seconds / 1e9,
+        "tokens_per_s": step_tokens(config) / seconds,
+        "gflops": flops_per_token(config.model, rows) * step_tokens(config) / seconds / 1e9,
         "peak_mib": ops.peak_memory() / 2**20,
     }
     timings = ops.profile(lambda: run(steps))

@@ -21,17 +21,18 @@ def main(argv: list[str]) -> None:
     from plait.data.chat import for_chat
     from plait.formats.loading import open_model
     from plait.model.conversation import Conversation
-    from plait.model.generation import Decoder, Generator
+    from plait.model.decoder import Decoder
+    from plait.model.generation import Generator
     from plait.scripts.loading import load
 
     checkpoint = open_model(arguments.model)
     tokenizer = for_chat(checkpoint.tokenizer)
-    decoder = Decoder(load(checkpoint, options), batch=1, window=options.seq_len, prompt_length=TYPICAL_MESSAGE)
+    decoder = Decoder(load(checkpoint, options), batch=1, window=options.seq_len)
     conversation = Conversation(Generator(decoder, tokenizer, checkpoint.vocabulary, options), options.system)
     if checkpoint.tokenizer.chat_template is None:
         print("This model has no chat template, so it may never have seen a chat. Try `plait sample`.", file=sys.stderr)
     if arguments.json:
-        decoder.warm_up()
+        decoder.warm_up(TYPICAL_MESSAGE)
     for message in messages():
         if message == "/new":
             conversation.forget()

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from plait.formats.checkpoint import Checkpoint
     from plait.training.evaluation import Scores
 
-GPU_BATCH_TOKENS = 4096
-THREAD_BATCH_TOKENS = 256  # on the CPU, so that activations stay in the cache
 READING = ("data.documents", "data.text", "data.prompt", "data.completion", "data.encoding")
 COLUMNS = ("id", "token", "log_probability", "likeliest_id", "likeliest")
 
@@ -42,7 +40,6 @@ def main(argv: list[str]) -> None:
 
     from plait.data.batches import Batches
     from plait.formats.loading import open_model
-    from plait.ops.cores import usable_cores
     from plait.scripts.loading import load
     from plait.training.evaluation import Scorer, Totals
 
@@ -52,13 +49,12 @@ def main(argv: list[str]) -> None:
     batches = Batches(split, checkpoint.vocabulary, seq_len)
     say(batches.notes)
     scorer, totals = Scorer(load(checkpoint, options), checkpoint.vocabulary), Totals()
-    on_cpu = THREAD_BATCH_TOKENS * (options.threads or usable_cores())
-    size = max((on_cpu if scorer.ops.device == "cpu" else GPU_BATCH_TOKENS) // seq_len, 1)
+    size = max(scorer.ops.pass_tokens // seq_len, 1)
     rows: list[tuple[Any, ...]] = []
     count = math.ceil(len(batches.windows.all()) / size)
     started = time.perf_counter()
     for padded, padded_ids in tqdm(batches.evaluation(size), "scoring", count, leave=False, disable=None):
-        batch, ids = trimmed(padded, padded_ids)
+        batch, ids = trimmed(padded, padded_ids, scorer.ops.token_multiple)
         scores = scorer(batch)
         totals = totals.plus(Totals.of(batch, scores.log_probabilities, checkpoint.tokenizer.byte_counts[ids]))
         if arguments.per_token:
@@ -94,12 +90,12 @@ def read(checkpoint: Checkpoint, files: list[str], reading: Values) -> Split:
     return prepared.held_out
 
 
-def trimmed(batch: Batch, ids: np.ndarray) -> tuple[Batch, np.ndarray]:
+def trimmed(batch: Batch, ids: np.ndarray, multiple: int) -> tuple[Batch, np.ndarray]:
     """Without the sequences and the positions that are only padding, which can be most of a last batch."""
     rows, columns = batch.weights.nonzero()
     if not len(rows):
         return batch, ids
-    part = slice(rows.max() + 1), slice((columns.max() // 64 + 1) * 64)
+    part = slice(rows.max() + 1), slice((columns.max() // multiple + 1) * multiple)
     arrays = {name: array[part].copy() for name, array in batch._asdict().items() if array is not None}
     return batch._replace(**arrays), ids[part]
 

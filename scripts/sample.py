@@ -31,18 +31,19 @@ def main(argv: list[str]) -> None:
     options = SampleOptions.build(arguments.values)
 
     from plait.formats.loading import open_model
-    from plait.model.generation import Decoder, Generator
+    from plait.model.decoder import Decoder
+    from plait.model.generation import Generator
     from plait.scripts.loading import load
 
     checkpoint = open_model(arguments.model)
     prompt = checkpoint.tokenizer.encode_prompt(options.prompt)
     batch = math.ceil(options.count / math.ceil(options.count / MAX_BATCH))
-    decoder = Decoder(load(checkpoint, options), batch, len(prompt) + options.tokens, len(prompt))
+    decoder = Decoder(load(checkpoint, options), batch, len(prompt) + options.tokens)
     if len(prompt) > decoder.window:
         print(f"The prompt has {len(prompt):,} tokens; the model sees the last {decoder.window:,}.", file=sys.stderr)
     generator = Generator(decoder, checkpoint.tokenizer, checkpoint.vocabulary, options)
     if arguments.json:
-        decoder.warm_up()
+        decoder.warm_up(len(prompt))
         samples = draw(generator, prompt, options, show=lambda samples, finished: None)
         report = {"prompt": options.prompt, "prompt_ids": prompt, "seed": options.seed}
         print(json.dumps(report | {"samples": [vars(sample) for sample in samples]} | vars(generator.timings)))
@@ -64,7 +65,7 @@ def draw(
         lanes = range(first, min(first + decoder.batch, options.count))
         samples += [Sample(options.prompt) for _ in lanes]
         spell = {lane: tokenizer.decoder(prompt) for lane in lanes}
-        for drawn in generator.generate(prompt, lanes, stops):
+        for drawn in generator.generate([prompt], lanes, stops):
             for lane, token in drawn.items():
                 if token in stops:
                     samples[lane].stopped = True

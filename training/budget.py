@@ -6,7 +6,8 @@ docs/training.md explains it. Everything here is a pure function.
 import math
 
 from plait.configs.keys import Values
-from plait.configs.schema import Config, ModelConfig
+from plait.configs.schema import Config
+from plait.model.table import flops_per_token, multiplied
 
 # A run with no length plans for about a minute on two cores, or less if the corpus is small.
 DEFAULT_FLOPS = 4e13
@@ -73,7 +74,7 @@ def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
 
     def misfit(shape: Values) -> float:
         model = Config.of(shape, given).model
-        size, tokens = matrix_values(model, rows, model.layers), flops / flops_per_token(model, rows)
+        size, tokens = multiplied(model, rows, model.layers), flops / flops_per_token(model, rows)
         return abs(math.log(size / min(tokens / TOKENS_PER_PARAMETER, PARAMETERS_PER_DISTINCT_TOKEN * distinct)))
 
     chosen = min((shape_at(width, given) for width in WIDTHS), key=misfit)
@@ -105,21 +106,6 @@ def shape_at(width: int, given: Values) -> Values:
     heads = min(possible, key=lambda heads: abs(math.log(dim / heads / size)), default=kv_heads)
     layers = max(FEWEST_LAYERS + width // WIDTH_PER_LAYER, *given.get("model.mhc.layers", [0]))
     return {"model.dim": dim, "model.layers": layers, "model.heads": heads, "model.seq_len": CONTEXT_RANGE[0]}
-
-
-def matrix_values(model: ModelConfig, rows: int, blocks: int) -> int:
-    """In the head and that many blocks."""
-    attention = 2 * (model.dim + model.kv_heads * model.head_dim)
-    return model.dim * (rows + blocks * (attention + (2 if model.activation == "gelu" else 3) * model.hidden))
-
-
-def flops_per_token(model: ModelConfig, rows: int) -> float:
-    """Forward and backward."""
-    from plait.model.transformer import (
-        depth,  # only now, since train.py checks keys with this module before NumPy is loaded
-    )
-
-    return 6 * (matrix_values(model, rows, depth(model)) + depth(model) * model.dim * model.seq_len)
 
 
 def step_tokens(config: Config) -> int:

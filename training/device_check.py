@@ -1,22 +1,17 @@
 """Compares a GPU with the CPU on two tiny steps, once, and remembers the outcome."""
 
-import hashlib
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
+from plait.configs.caches import cache_folder, source_digest
 from plait.configs.schema import Config
-from plait.data.batches import Batch
-from plait.data.vocabulary import Vocabulary
-from plait.model.parameters import Parameters
 from plait.ops.devices import open_device
 from plait.ops.interface import Ops
-from plait.training.step import Step
+from plait.training.synthetic import SyntheticRun
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
 ROWS = 64
@@ -60,22 +55,20 @@ def check(ops: Ops) -> str | None:
 
 def record_path(ops: Ops) -> Path:
     """Other hardware, another precision or a change to the back end is checked afresh."""
-    sources = sorted(Path(str(files(f"plait.ops.{ops.device}"))).rglob("*.py"))
-    digest = hashlib.sha256(ops.describe().encode() + b"".join(path.read_bytes() for path in sources))
-    return platformdirs.user_cache_path("plait") / "checks" / f"{ops.device}-{ops.precision}-{digest.hexdigest()[:16]}"
+    digest = source_digest([f"plait.ops.{ops.device}"], ops.describe())
+    return cache_folder("checks") / f"{ops.device}-{ops.precision}-{digest}"
 
 
 def trial(ops: Ops, steps: int = 2) -> list[np.ndarray]:
     """The losses, the gradient norms and how far the weights moved. The second step is a replayed one."""
-    config = Config.of(TRIAL)
-    weights = Parameters(ops, config.model, ROWS, trainable=True)
-    weights.initialise(config.seed)
-    before = np.concatenate([weights.read(name).ravel() for name in weights])
-    step, shape = Step(weights, config, Vocabulary.full(ROWS)), (config.train.batch_size, config.model.seq_len)
-    ids = np.random.default_rng(0).integers(ROWS, size=(steps, 2, *shape), dtype=np.int32)
-    batches = (Batch(tokens, targets, np.ones(shape, np.float32), None) for tokens, targets in ids)
-    losses, norms = np.array([step(batch, number, lr=0.1) for number, batch in enumerate(batches, 1)]).T
-    return [losses, norms, np.concatenate([weights.read(name).ravel() for name in weights]) - before]
+    run = SyntheticRun(ops, Config.of(TRIAL), ROWS)
+
+    def values() -> np.ndarray:
+        return np.concatenate([run.weights.read(name).ravel() for name in run.weights])
+
+    before = values()
+    losses, norms = np.array([run.step(lr=0.1) for _ in range(steps)]).T
+    return [losses, norms, values() - before]
 
 
 def difference(found: Iterable[np.ndarray], expected: Iterable[np.ndarray]) -> float:

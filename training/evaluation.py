@@ -2,17 +2,16 @@
 
 import math
 import operator
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from plait.data.batches import Batch
 from plait.data.vocabulary import Vocabulary
+from plait.model.counted import Counted
 from plait.model.parameters import Parameters
-from plait.model.transformer import Pass, attention_heads, head
-from plait.ops.interface import Layout, Ops, Tensor
+from plait.model.transformer import Pass
+from plait.ops.types import Layout, Tensor
 
 
 class Scores(NamedTuple):
@@ -48,28 +47,20 @@ class Totals(NamedTuple):
 
 
 class Scorer:
-    """Scores batches of any shape."""
+    """Scores batches of any shape. Unless `adapted`, it scores them with the model that the adapters started from."""
 
-    def __init__(self, weights: Parameters, vocabulary: Vocabulary) -> None:
-        self.ops, self.weights, self.vocabulary = weights.ops, weights, vocabulary
-        self.captured: dict[tuple[int, int, bool], Callable[..., tuple[Tensor, ...]]] = {}
+    def __init__(self, weights: Parameters, vocabulary: Vocabulary, adapted: bool = True) -> None:
+        self.ops, self.weights, self.vocabulary, self.adapted = weights.ops, weights, vocabulary, adapted
+        self.forward = self.ops.capture(self._forward)
 
     def __call__(self, batch: Batch) -> Scores:
-        rows, length = batch.tokens.shape
-        kind = (rows, length, batch.starts is None)
-        if kind not in self.captured:
-            self.captured[kind] = self.ops.capture(partial(self._forward, rows, length))
-        log_p, likeliest = self.captured[kind](batch.tokens, batch.targets, batch.starts)
-        of_tokens = token_log_probabilities(self.ops, self.vocabulary, log_p, batch.targets)
-        return Scores(of_tokens, self.ops.numpy(likeliest).reshape(rows, length))
+        """Only the counted targets are sure to be scored."""
+        counted = Counted.of(self.ops, batch.targets, batch.weights)
+        log_p, likeliest = map(self.ops.numpy, self.forward(batch.tokens, batch.starts, *counted))
+        of_tokens = self.vocabulary.token_log_probs(log_p.astype(np.float64), counted.targets)
+        return Scores(*(counted.expanded(values).reshape(batch.tokens.shape) for values in (of_tokens, likeliest)))
 
-    def _forward(
-        self, rows: int, length: int, tokens: Tensor, targets: Tensor, starts: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        x, _ = Pass(self.weights, Layout(rows, length, attention_heads(self.weights.config), starts)).forward(tokens)
-        return self.ops.score(head(self.weights), x, targets, self.vocabulary.shared)
-
-
-def token_log_probabilities(ops: Ops, vocabulary: Vocabulary, log_p: Tensor, targets: np.ndarray) -> np.ndarray:
-    """The head's result for the rows `targets`, as float64 [B, S] on the host."""
-    return vocabulary.token_log_probs(ops.numpy(log_p).reshape(targets.shape).astype(np.float64), targets)
+    def _forward(self, tokens: Tensor, starts: Tensor | None, *head: Tensor) -> tuple[Tensor, ...]:
+        x, _ = Pass(self.weights, Layout.of(tokens, starts), adapted=self.adapted).forward(tokens)
+        counted = Counted(*head)
+        return self.ops.score(self.weights.head, counted.gathered(self.ops, x), counted.targets, self.vocabulary.shared)

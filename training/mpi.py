@@ -18,7 +18,8 @@ import psutil
 
 from plait.configs.errors import UserError
 from plait.ops.cores import usable_cores
-from plait.ops.interface import Ops, Slot, Weight
+from plait.ops.interface import Ops
+from plait.ops.types import Slot, Weight
 from plait.training.ranks import Ranks, T
 
 try:

@@ -6,12 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.configs.schema import Config
-from plait.data.batches import Batch
-from plait.data.vocabulary import Vocabulary
-from plait.model.parameters import Parameters
+from plait.model.table import flops_per_token
 from plait.ops.interface import Ops
-from plait.training.budget import flops_per_token, step_tokens
-from plait.training.step import Step
+from plait.training.budget import step_tokens
+from plait.training.synthetic import SyntheticRun
 
 PROBE_ROWS = 1024
 PROBE_SECONDS = 0.1
@@ -29,21 +27,17 @@ class Speed(NamedTuple):
     spent: float  # seconds in measuring it, compilation aside
 
 
-def measure_speed(ops: Ops, threads: int) -> Speed:
+def measure_speed(ops: Ops) -> Speed:
     """Trains a model that is large enough to fill the device, for a few steps."""
-    dim, sequences = (128, 4 * threads) if ops.device == "cpu" else (384, 32)
+    dim, sequences = ops.filling_shape
     config = Config.of({"model.dim": dim, "model.layers": 2, "model.seq_len": 128, "train.batch_size": sequences})
-    weights = Parameters(ops, config.model, PROBE_ROWS, trainable=True)
-    weights.initialise(seed=0)
-    step = Step(weights, config, Vocabulary.full(PROBE_ROWS))
-    tokens = (np.arange(step_tokens(config), dtype=np.int32) % PROBE_ROWS).reshape(sequences, -1)
-    batch = Batch(tokens, tokens, np.ones(tokens.shape, np.float32), None)
-    step(batch, 1, 0.0)  # compiles
+    run = SyntheticRun(ops, config, PROBE_ROWS)
+    run.step()  # compiles
     times = [time.perf_counter()]
     while times[-1] - times[0] < PROBE_SECONDS:
-        step(batch, 1, 0.0)
+        run.step()
         times.append(time.perf_counter())
-    flops = flops_per_token(config.model, PROBE_ROWS) * tokens.size / float(np.median(np.diff(times)))
+    flops = flops_per_token(config.model, PROBE_ROWS) * step_tokens(config) / float(np.median(np.diff(times)))
     return Speed(flops, times[-1] - times[0])
 
 

@@ -9,7 +9,8 @@ from typing import TypeVar
 import numpy as np
 
 from plait.configs.errors import UserError
-from plait.ops.interface import Ops, Slot, Weight
+from plait.ops.interface import Ops
+from plait.ops.types import Slot, Weight
 
 T = TypeVar("T")
 

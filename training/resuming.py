@@ -10,7 +10,7 @@ from plait.configs.schema import LENGTHS, Config, merge
 from plait.formats.checkpoint import LAST, RESUMABLE, Checkpoint
 from plait.training import defaults
 from plait.training.folder import CONFIG, RunFolder, find_run
-from plait.training.memory import check_memory
+from plait.training.memory import fitted
 from plait.training.pacing import FEWEST_STEPS
 from plait.training.ranks import Ranks
 from plait.training.recorder import check_tensorboard
@@ -43,14 +43,14 @@ def resume(name: str, given: Values, ranks: Ranks) -> Run:
             "Point data.path and data.val_path at the original, or start a new run on this data with --init."
         )
     config = config.changed(machine)
-    check_memory(ops, config, corpus.vocabulary.rows, ranks)
+    config = config.changed(ranks.broadcast(fitted(ops, config, corpus.vocabulary.rows, ranks, given)))
     batches = training_batches(config, corpus)
     if any(name in given for name in LENGTHS):
         config = lengthened(config, given, progress, batches.count)
 
     run = Run(config, corpus, batches, ops, ranks, progress)
     for weight in run.weights:
-        for slot in ("value", *run.optimize.moments(weight)):
+        for slot in ("value", *run.optimize.optimizer.moments(weight)):
             run.weights.write(weight, saved.read(weight, slot), slot)
     if folder:
         record(run, folder, progress.step + 1, saved.describe(), {})

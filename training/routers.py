@@ -3,9 +3,9 @@
 import numpy as np
 
 from plait.data.batches import Batch
-from plait.model.parameters import Parameters, initial_router_bias
-from plait.model.transformer import Pass, attention_heads
-from plait.ops.interface import Layout, Tensor
+from plait.model.parameters import Parameters
+from plait.model.transformer import Pass
+from plait.ops.types import Layout, Tensor
 
 
 class RouterMetrics:
@@ -22,20 +22,22 @@ class RouterMetrics:
         mixes = np.stack([self.weights.ops.numpy(site)[2 * n :].T for site in found])
         forward, backward = composed_gains(mixes.reshape(self.mhc.loops, len(found) // self.mhc.loops, -1, n, n))
         return {
-            "router_weight_drift": self._drift("router.weight", np.zeros(1)),
-            "router_bias_drift": self._drift("router.bias", initial_router_bias(n)),
+            "router_weight_drift": self._drift(dimensions=2),
+            "router_bias_drift": self._drift(dimensions=1),
             "mix_gain_forward": forward,
             "mix_gain_backward": backward,
         }
 
-    def _drift(self, suffix: str, initial: np.ndarray) -> float:
+    def _drift(self, dimensions: int) -> float:
         """The root mean square of the change."""
-        changes = [self.weights.read(name) - initial for name in self.weights if name.endswith(suffix)]
+        routers = {name: each for name, each in self.weights.table.items() if each.router}
+        changes = [
+            self.weights.read(name) - each.mean for name, each in routers.items() if len(each.shape) == dimensions
+        ]
         return float(np.sqrt(np.mean(np.square(changes))))
 
     def _coefficients(self, tokens: Tensor, starts: Tensor | None) -> tuple[Tensor, ...]:
-        model = self.weights.config
-        run = Pass(self.weights, Layout(1, model.seq_len, attention_heads(model), starts))
+        run = Pass(self.weights, Layout.of(tokens, starts))
         run.forward(tokens)
         return tuple(run.coefficients.values())
 

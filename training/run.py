@@ -13,9 +13,10 @@ from plait.configs.schema import Config
 from plait.data.batches import Batch, Batches
 from plait.data.corpus import Corpus
 from plait.formats.checkpoint import BEST, LAST, RESUMABLE, WEIGHTS, Checkpoint
-from plait.model import parameters
+from plait.model import table
 from plait.model.parameters import Parameters
-from plait.ops.interface import Ops, Slot
+from plait.ops.interface import Ops
+from plait.ops.types import Slot
 from plait.training.budget import step_tokens
 from plait.training.clock import Clock
 from plait.training.defaults import evaluation_steps
@@ -55,11 +56,11 @@ class Run:
         self.clock, self.saved_at = Clock(progress.seconds), progress.seconds
         self.specimen = next(batches.evaluation(1, limit=1))  # one sequence of the training data
         self.held_out = self._held_out_batches()
-        self.weights = Parameters(ops, config.model, corpus.vocabulary.rows, True, config.optim.router_lr)
+        self.weights = Parameters(ops, config.model, corpus.vocabulary.rows, True, config.optim.router_lr, config.lora)
         self.optimize = Step(self.weights, config, corpus.vocabulary, ranks)
         self.scorer, self.routers = Scorer(self.weights, corpus.vocabulary), RouterMetrics(self.weights)
         (scored,) = ranks.total([sum(batch.tokens.size for batch, _ in self.held_out)])
-        size = parameters.count(config.model, corpus.vocabulary.rows)
+        size = table.count(config.model, corpus.vocabulary.rows)
         self.pacer = Pacer(progress.step, evaluation_steps(config, scored), size)
         self.recorder: Recorder | None = None  # on the leader
 

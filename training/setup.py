@@ -11,13 +11,13 @@ from plait.data.corpus import Corpus
 from plait.data.splits import Records
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.loading import inherit, open_model
-from plait.model import parameters
+from plait.model import table
 from plait.ops.cores import usable_cores
 from plait.ops.interface import Ops
 from plait.training import budget, defaults
 from plait.training.devices import choose_device
 from plait.training.folder import RunFolder, check_vacant
-from plait.training.memory import check_memory
+from plait.training.memory import fitted
 from plait.training.pacing import FEWEST_STEPS, measure_speed
 from plait.training.ranks import Ranks
 from plait.training.recorder import Recorder, check_tensorboard
@@ -36,19 +36,20 @@ def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: b
     check_tensorboard(config)
     ops, machine = open_hardware(config, ranks)
 
-    speed = ranks.broadcast(measure_speed(ops, machine["threads"])) if config.train.minutes else None
+    speed = ranks.broadcast(measure_speed(ops)) if config.train.minutes else None
     corpus, chosen, flops = plan(given, source, base, ranks, speed.flops if speed else None)
     rows = corpus.vocabulary.rows
     config = Config.of(base, chosen, given, machine)
-    check_memory(ops, config, rows, ranks)
+    chosen |= (savings := ranks.broadcast(fitted(ops, config, rows, ranks, given)))
+    config = config.changed(savings)
 
     batches = training_batches(config, corpus)
     steps = defaults.length(config, batches.count)
     if steps is None:
-        fitting = round(flops / budget.flops_per_token(config.model, rows) / budget.step_tokens(config))
+        fitting = round(flops / table.flops_per_token(config.model, rows) / budget.step_tokens(config))
         steps = max(fitting, FEWEST_STEPS if speed else defaults.FEWEST_DEFAULT_STEPS)
     held_out = len(corpus.held_out or ())
-    config = defaults.resolved(config, chosen | given, steps, parameters.count(config.model, rows), held_out)
+    config = defaults.resolved(config, chosen | given, steps, table.count(config.model, rows), held_out)
     allowance = -speed.spent if speed else 0.0
     progress = Progress(corpus.fingerprint, asked, minutes=given.get("train.minutes"), allowance=allowance)
     run = Run(config, corpus, batches, ops, ranks, progress)
@@ -91,8 +92,8 @@ def preview(given: Values) -> str:
     ranks, speed = Ranks(), None
     source, base = origin(given, ranks)
     if given.get("train.minutes") and budget.applies(given):
-        ops, machine = open_hardware(Config.of(base, given), ranks)
-        speed = measure_speed(ops, machine["threads"]).flops
+        ops, _ = open_hardware(Config.of(base, given), ranks)
+        speed = measure_speed(ops).flops
     corpus, chosen, _ = plan(given, source, base, ranks, speed)
     for note in corpus.notes:
         say(note)

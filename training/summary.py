@@ -12,7 +12,7 @@ from plait.configs.options import Sampling
 from plait.data.preview import printable
 from plait.formats.export import exportable
 from plait.formats.loading import load_weights, open_model
-from plait.model import parameters
+from plait.model import table
 from plait.ops.interface import Ops
 from plait.training.budget import clamp, step_tokens
 from plait.training.folder import Line, read_metrics
@@ -31,14 +31,14 @@ def introduce(run: Run, folder: Path, origin: str, chosen: Values) -> None:
     shape = [f"dim {model.dim}", f"{model.layers} layers", f"{model.heads} heads"]
     shape += [f"{model.mhc.streams} streams"] * (model.mhc.streams > 1)
     shape += [f"{model.mhc.loops} loops"] * (model.mhc.loops > 1)
-    memory = sum(estimate(config, corpus.vocabulary.rows, run.optimize.rows))
+    memory = estimate(ops, config, corpus.vocabulary.rows, ranks).total
     held_out = "none" if corpus.held_out is None else f"{len(corpus.held_out):,}"
     ranked = f", {ranks.count} ranks" * (ranks.count > 1)
     rows = {
         "Run": str(folder),
         "From": origin,
         "Device": f"{ops.device} ({ops.describe()}), {ops.precision}{ranked}; about {in_units(memory)} of memory",
-        "Model": f"{parameters.count(model, corpus.vocabulary.rows):,} parameters; {', '.join(shape)}",
+        "Model": f"{table.count(model, corpus.vocabulary.rows):,} parameters; {', '.join(shape)}",
         "Data": f"{len(corpus.train):,} tokens, and {held_out} held out; a vocabulary of {corpus.vocabulary.size:,}",
         "Plan": f"{'about ' * (run.progress.minutes is not None)}{run.steps:,} steps of {sequences} x {model.seq_len} "
         f"tokens ({run.steps * sequences / run.batches.count:,.2f} epochs); {optim.name}, lr {optim.lr:g}",
@@ -59,14 +59,15 @@ def say_stopped(folder: Path, step: int, ranks: int) -> None:
 
 def conclude(folder: Path, progress: Progress, ops: Ops, question: list[int]) -> None:
     """Call this once the run is let go of: the sample's copy of the weights takes its place in memory."""
-    from plait.model.generation import Decoder, Generator
+    from plait.model.decoder import Decoder
+    from plait.model.generation import Generator
 
     gc.collect()
     say(f"Took {progress.step:,} steps in {tqdm.format_interval(progress.seconds)}. {outcome(read_metrics(folder))}")
     model = open_model(str(folder))
-    tokens = int(clamp(SAMPLE_WORK / parameters.count(model.config.model, model.vocabulary.rows), *SAMPLE_TOKENS_RANGE))
+    tokens = int(clamp(SAMPLE_WORK / table.count(model.config.model, model.vocabulary.rows), *SAMPLE_TOKENS_RANGE))
     prompt, settings = question or [model.tokenizer.start], Sampling(tokens=tokens, seed=model.config.seed)
-    decoder = Decoder(load_weights(model, ops), 1, len(prompt) + tokens, len(prompt))
+    decoder = Decoder(load_weights(model, ops), 1, len(prompt) + tokens)
     drawn = Generator(decoder, model.tokenizer, model.vocabulary, settings).stream(prompt)
     text = model.tokenizer.decode(question) + "".join(drawn)
     say("A sample:\n")

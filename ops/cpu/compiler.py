@@ -1,12 +1,11 @@
 """Turns a kernel into object code with numba. Imported only when the cache has no copy."""
 
 import inspect
-import os
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any
-
-os.environ["NUMBA_OPT"] = "0"  # `optimise` does it once, after the helpers are linked in
+from unittest.mock import patch
 
 import llvmlite.binding as llvm
 import numba
@@ -21,6 +20,8 @@ from plait.ops.cpu.vector import BYTES, ENTRY, F32, I1, I32, I64
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 POINTER = ir.LiteralStructType([BYTES, I64])
 SCALARS = {I64: types.int64, I1: types.boolean, F32: types.float32, ir.DoubleType(): types.float64}
+
+jitted = cache(numba.njit(forceinline=True, **OPTIONS))  # numba's types hold these only weakly
 
 
 class VectorType(types.Type):
@@ -97,6 +98,13 @@ def argument(b: Any, description: str, words: Any, scratch: Any) -> tuple[Any, l
     if description.startswith("ints"):
         count = int(description.removeprefix("ints"))
         return types.UniTuple(types.int64, count), [next(words) for _ in range(count)]
+    if ":" in description:
+        module, name, *members = description.split(":")
+        named = getattr(import_module(module), name)
+        if not members:
+            return numba.typeof(jitted(named)), [BYTES(None)]
+        kinds, values = zip(*(argument(b, member, words, scratch) for member in members[0].split(",")), strict=True)
+        return types.BaseTuple.from_types(kinds, named), [value for passed in values for value in passed]
     kind, lanes, *own = description.split("_")
     base = b.gep(scratch, [next(words)]) if own else b.inttoptr(next(words), BYTES)
     return PointerType(kind, int(lanes)), [packed(b, base, next(words))]
@@ -118,7 +126,8 @@ def translate(name: str) -> llvm.ModuleRef:
     arguments = [(types.int64, [task])] if "task" in inspect.signature(function).parameters else []
     arguments += [argument(b, description, words, scratch) for description in descriptions]
     kinds = tuple(kind for kind, _ in arguments)
-    compiled = numba.njit(kinds, forceinline=True, **OPTIONS)(function).overloads[kinds]
+    with patch.object(numba.config, "OPT", type(numba.config.OPT)(0)):  # `optimise` does it once, with the helpers in
+        compiled = numba.njit(kinds, forceinline=True, **OPTIONS)(function).overloads[kinds]
 
     # numba's functions take room for a result and for an exception first
     values = [b.alloca(BYTES), b.alloca(BYTES), *(value for _, passed in arguments for value in passed)]

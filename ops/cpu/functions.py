@@ -1,10 +1,11 @@
-"""Elementary functions on vectors, within 1e-6 and right at ±∞ and NaN."""
+"""Elementary functions on vectors, within 1e-6 and right at ±∞ and NaN. Activations get this module as `m`."""
 
 import math
 
 from plait.ops.cpu.language import Pointer, Vec, helper
 from plait.ops.cpu.vector import as_bits, from_bits, per_word, select, sqrt, to_float
 
+where = select
 INFINITY, NAN = math.inf, math.nan
 LOG2_E = 1 / math.log(2)
 LN2_HIGH, LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # small multiples of the first are exact
@@ -18,15 +19,15 @@ def maximum(floor: Vec, x: Vec) -> Vec:
 
 
 @helper
-def clamp(x: Vec, low: float, high: float) -> Vec:
+def clip(x: Vec, low: float, high: float) -> Vec:
     x = select(low > x, low, x)
     return select(high < x, high, x)
 
 
 @helper
 def exp(x: Vec) -> Vec:
-    """2^(n-1)·2e^r for x = n·ln 2 + r, by a minimax polynomial. The clamp's ends give exactly 0 and ∞."""
-    x = clamp(x, -87.5, 89.5)
+    """2^(n-1)·2e^r for x = n·ln 2 + r, by a minimax polynomial. The clip's ends give exactly 0 and ∞."""
+    x = clip(x, -87.5, 89.5)
     shifted = x * LOG2_E + ROUNDER
     n = shifted - ROUNDER
     r = x - n * LN2_HIGH - n * LN2_LOW
@@ -39,7 +40,7 @@ def exp_for(operand: Pointer, x: Vec) -> Vec:
     """exp for a result of this operand's precision. In bf16, which rounds by 2e-3, it is within 1e-4."""
     if per_word(operand) == 1:
         return exp(x)
-    x = clamp(x * LOG2_E, -126.0, 129.0)
+    x = clip(x * LOG2_E, -126.0, 129.0)
     shifted = x + ROUNDER
     r = x - (shifted - ROUNDER)
     return (2 + r * (1.38656586 + r * (0.484421939 + r * 0.110017862))) * from_bits(as_bits(shifted) << 23)

@@ -1,7 +1,8 @@
 """How kernels are declared. Importing this costs nothing: numba is loaded only when something must be compiled.
 
 A kernel is a numba function whose first argument is its task's number. The others are ints, floats, tuples of
-ints and pointers. It is compiled once for each combination of pointer types, and never for a shape.
+ints, pointers, named tuples of those, and functions. It is compiled once for each combination of pointer types and
+functions, and never for a shape.
 """
 
 import operator
@@ -62,5 +63,9 @@ def overloads(*operators: Any) -> Callable[[Function], Function]:
 
 
 def symbol(function: Callable[..., Any], types: list[str]) -> str:
-    """The name of a function compiled for these arguments: `int`, `float`, `ints3`, `bf16_64` or `f32_0_own`."""
+    """The name of a function compiled for these arguments.
+
+    Each is `int`, `float`, `ints3`, `bf16_64`, `f32_0_own`, a function's `module:name`, or a named tuple's
+    `module:name:member,member`.
+    """
     return "-".join([function.__module__, function.__name__, *types])

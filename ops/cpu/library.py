@@ -7,25 +7,26 @@ to the first step. This one is keyed by all the back end's source, the compiler'
 import hashlib
 import os
 import tempfile
+import threading
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
+from plait.configs.caches import cache_folder, source_digest
 from plait.ops.cpu import processor
+
+LOADING = threading.RLock()  # numba and the engine serve one thread at a time
 
 
 @cache
 def folder() -> Path:
-    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))]
-    sources.append(Path(__file__).parents[1].joinpath("philox.py").read_bytes())
-    sources.append(Path(__file__).parents[1].joinpath("interface.py").read_bytes())
-    target = [llvmlite.__version__, processor.TRIPLE, processor.NAME, processor.FEATURES, processor.AMX]
-    key = hashlib.sha256(b"".join(sources) + repr(target).encode()).hexdigest()[:20]
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_path("plait"), "kernels", key)
+    target = llvmlite.__version__, processor.TRIPLE, processor.NAME, processor.FEATURES, processor.AMX
+    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    key = source_digest(["plait.ops", "plait.ops.cpu", "plait.ops.cpu.kernels"], *target)
+    return (Path(chosen, "kernels") if chosen else cache_folder("kernels")) / key
 
 
 def target_machine() -> llvm.TargetMachine:
@@ -71,11 +72,12 @@ def cached(name: str) -> bytes:
 @cache
 def address(name: str) -> int:
     """The entry point of the function that `language.symbol` names."""
-    called, code = cached(name).split(b"\n", 1)
-    for routine in called.decode().split():
-        address(routine)
-    engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine().finalize_object()
-    found: int = engine().get_function_address(name)
-    llvm.add_symbol(name, found)
+    with LOADING:
+        called, code = cached(name).split(b"\n", 1)
+        for routine in called.decode().split():
+            address(routine)
+        engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine().finalize_object()
+        found: int = engine().get_function_address(name)
+        llvm.add_symbol(name, found)
     return found

@@ -13,9 +13,9 @@ def product(b: Builder, c: Address, x: Address, y: Address, *sizes: Value) -> No
     """product(c, x, y, rows, columns, depth, accumulate): c (+)= x·y.
 
     x is a matrix [rows, depth], and y a panel with `depth` channels, of which `columns` lanes count.
-    c is an fp32 panel or matrix. In bf16 the depth is even.
+    c is an fp32 panel or matrix. In bf16 the depth is even. x may be bf16 where y is fp32.
     """
-    routine = by_dots if y.lanes == 1 else by_amx if AMX and x.kind == "bf16" else by_vectors
+    routine = by_dots if y.lanes == 1 else by_amx if AMX and y.kind == "bf16" else by_vectors
     call(b, routine, c, x, y, *sizes)
 
 
@@ -32,8 +32,8 @@ def cell(b: Builder, p: Address, row: Value, column: Value) -> Address:
 
 
 def by_vectors(c: Pointer, x: Pointer, y: Pointer, rows: int, columns: int, depth: int, accumulate: int) -> None:
-    for k in range(0, depth, DEPTH_WORDS * per_word(x)):
-        part = min(depth - k, DEPTH_WORDS * per_word(x))
+    for k in range(0, depth, DEPTH_WORDS * per_word(y)):
+        part = min(depth - k, DEPTH_WORDS * per_word(y))
         column = 0
         while column < columns:
             breadth = min(columns - column, TILE_VECTORS * LANES)

@@ -28,6 +28,7 @@ def request_amx() -> bool:
 
 LANES = 16 if has("avx512f") else 8 if has("avx") else 4  # fp32 values in a register
 PANEL = 64 if LANES == 16 else 16  # tokens in a panel
+FEW_TOKENS = PANEL // 6  # below this, a token at a time is quicker than a mostly empty panel
 TILE_ROWS = 6
 TILE_VECTORS = 4 if LANES == 16 or ARM else 2  # a tile takes 24 of 32 registers, or 12 of 16
 BF16 = LANES == 16 and has("avx512bf16")

@@ -14,7 +14,7 @@ from plait.ops.cpu.recorder import Recorder
 from plait.ops.cpu.tensors import Scratch, flat_array, matrix, to_panels
 from plait.ops.cpu.threads import PROFILING, clock
 from plait.ops.cpu.vector import at
-from plait.ops.interface import Timing
+from plait.ops.types import Timing
 
 DEPTH, REPEATS = 128, 2000  # of the product that finds the arithmetic peak, all in the first cache
 STREAMED = 1 << 26  # numbers updated to find the memory peak, far more than the caches hold

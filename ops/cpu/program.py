@@ -1,7 +1,6 @@
 """A recording of kernel launches, arranged for replay: stages, memory, and each thread's list of tasks."""
 
 import struct
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -9,16 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.ops.cpu import library
+from plait.ops.cpu import library, tensors
 from plait.ops.cpu.language import Out, symbol
 from plait.ops.cpu.processor import LINE
-from plait.ops.cpu.tensors import Buffer, Scratch, Tensor, aligned, round_up
+from plait.ops.cpu.tensors import Buffer, Scratch, Tensor, round_up
 from plait.ops.cpu.threads import CURSORS, Pool
 
 STAGGER = 5 * LINE  # between buffers, or equal sizes would put the same element of each in one cache set
 PAGE = 4096
-
-arenas: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # by size; programs share them
 
 
 class Launch(NamedTuple):
@@ -29,7 +26,10 @@ class Launch(NamedTuple):
 
     def tensors(self) -> Iterator[tuple[Tensor, bool]]:
         """Each tensor, and whether the kernel writes to it."""
-        return ((arg, out) for arg, out in zip(self.args, outputs(self.kernel), strict=True) if type(arg) is Tensor)
+        for arg, out in zip(self.args, outputs(self.kernel), strict=True):
+            for member in arg if isinstance(arg, tuple) else (arg,):
+                if type(member) is Tensor:
+                    yield member, out
 
 
 @cache
@@ -77,27 +77,44 @@ def place_buffers(launches: list[Launch], stages: list[int]) -> tuple[dict[Buffe
     return offsets, size
 
 
-def encode(launch: Launch, address: Callable[[Buffer], int]) -> tuple[int, list[int], int]:
-    """The compiled kernel's address, its arguments as 64-bit words, and the scratch memory that it needs."""
-    types, words, scratch = [], [], 0
-    for arg in launch.args:
-        if isinstance(arg, Tensor):
-            types.append(f"{arg.kind}_{arg.lanes}")
-            words += [address(arg.buffer) + arg.offset, arg.width]
-        elif isinstance(arg, Scratch):
-            types.append(f"{arg.kind}_{arg.lanes}_own")
-            words += [scratch, arg.width]
-            scratch += arg.size
-        elif isinstance(arg, tuple):
-            types.append(f"ints{len(arg)}")
-            words += arg
-        elif isinstance(arg, float):
-            types.append("float")
-            words += struct.unpack("q", struct.pack("d", arg))
-        else:
-            types.append("int")
-            words.append(arg)
-    return library.address(symbol(launch.kernel, types)), words, scratch
+class Arguments:
+    """All launches' arguments as 64-bit words. An address in the arena is an offset until the program runs."""
+
+    def __init__(self, offsets: dict[Buffer, int]) -> None:
+        self.offsets = offsets
+        self.addresses: dict[Buffer, int] = {}
+        self.words: list[int] = []
+        self.in_arena: list[int] = []  # which of the words
+        self.scratch = 0  # bytes that the current launch has taken
+
+    def add_launch(self, launch: Launch) -> tuple[int, int, int]:
+        """The compiled kernel's address, its first word, and the scratch memory that it needs."""
+        first, self.scratch = len(self.words), 0
+        return library.address(symbol(launch.kernel, list(map(self.add, launch.args)))), first, self.scratch
+
+    def add(self, arg: Any) -> str:
+        """Returns its type, as `symbol` takes it."""
+        if type(arg) is Tensor:
+            if arg.buffer in self.offsets:
+                self.in_arena.append(len(self.words))
+                base = self.offsets[arg.buffer]
+            elif (base := self.addresses.get(arg.buffer, 0)) == 0:
+                base = self.addresses[arg.buffer] = arg.buffer.keep().ctypes.data
+            self.words += [base + arg.offset, arg.width]
+            return f"{arg.kind}_{arg.lanes}"
+        if type(arg) is Scratch:
+            self.words += [self.scratch, arg.width]
+            self.scratch += arg.size
+            return f"{arg.kind}_{arg.lanes}_own"
+        if type(arg) is tuple:
+            self.words += arg
+            return f"ints{len(arg)}"
+        if isinstance(arg, tuple):
+            return f"{type(arg).__module__}:{type(arg).__name__}:{','.join(map(self.add, arg))}"
+        if callable(arg):
+            return f"{arg.__module__}:{arg.__name__}"
+        self.words += struct.unpack("q", struct.pack("d", arg)) if isinstance(arg, float) else [arg]
+        return "float" if isinstance(arg, float) else "int"
 
 
 def deal_tasks(launches: list[Launch], stages: list[int], threads: int) -> tuple[np.ndarray, np.ndarray]:
@@ -119,21 +136,15 @@ class Program:
         self.launches, self.pool = launches, pool
         stages = number_stages(launches)
         offsets, size = place_buffers(launches, stages)
-        self.arena = arenas.get(min((held for held in arenas if held >= size), default=-1))
-        if self.arena is None:
-            self.arena = arenas[size] = aligned(size)
-        arena = self.arena.ctypes.data
-
-        @cache
-        def address(buffer: Buffer) -> int:
-            return arena + offsets[buffer] if buffer in offsets else buffer.keep().ctypes.data
-
-        entries, words, scratch = zip(*(encode(launch, address) for launch in launches), strict=True)
-        pool.reserve_scratch(round_up(max(scratch), PAGE))
-        self.words = np.array([word for block in words for word in block], np.int64)
-        blocks = self.words.ctypes.data + 8 * np.cumsum([0, *map(len, words[:-1])])
+        arguments = Arguments(offsets)
+        entries, firsts, scratch = zip(*map(arguments.add_launch, launches), strict=True)
+        self.arena = pool.reserve(size, round_up(max(scratch), PAGE))
+        self.words, self.in_arena = np.array(arguments.words, np.int64), np.array(arguments.in_arena, np.intp)
+        self.base = 0  # of the arena, as the words have it
+        blocks = self.words.ctypes.data + 8 * np.array(firsts)
         self.spent = np.zeros((pool.threads, len(launches)), np.int64)  # clock ticks, while profiling
-        counters = aligned((CURSORS + pool.threads) * 2 * LINE).view(np.int64).reshape(CURSORS + pool.threads, -1)
+        lines = CURSORS + pool.threads
+        counters = tensors.aligned(lines * 2 * LINE).view(np.int64).reshape(lines, -1)
         dealt = deal_tasks(launches, stages, pool.threads)
         self.tables = [pool.settings, counters, *dealt, np.column_stack([entries, blocks]), self.spent]
         pointers = [word for table in self.tables for word in (table.ctypes.data, table.shape[-1])]
@@ -144,4 +155,8 @@ class Program:
         self.pool.serve(self.address, thread, None)
 
     def run(self) -> None:
-        self.pool.run(self.serve)
+        with self.pool.lock:
+            if self.base != self.arena.address:
+                self.words[self.in_arena] += self.arena.address - self.base
+                self.base = self.arena.address
+            self.pool.run(self.serve)

@@ -1,15 +1,15 @@
 """The part of the CPU back end that every op rests on: launching kernels, now or into a recording."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from plait.ops.cpu.program import Launch, Program
 from plait.ops.cpu.tensors import Buffer, Tensor, from_array
-from plait.ops.cpu.threads import pool
-from plait.ops.interface import Ops, Precision
+from plait.ops.cpu.threads import Pool
+from plait.ops.interface import Ops
+from plait.ops.types import Function, Precision
 
 
 def check_ids(ids: np.ndarray, rows: int) -> None:
@@ -23,8 +23,10 @@ class Recorder(Ops):
 
     def __init__(self, precision: Precision, threads: int) -> None:
         self.precision, self.threads = precision, threads
-        self.kind = "bf16" if precision == "bf16" else "f32"  # of operands
-        self.pool = pool(threads)
+        self.kind = "bf16" if precision == "bf16" else "f32"  # the compute type
+        self.pass_tokens = 256 * threads  # more would push the activations out of the cache
+        self.filling_shape = 128, 4 * threads
+        self.pool = Pool(threads)
         self.recording: list[Launch] | None = None
         self.id_limits: dict[Buffer, int] = {}  # of the inputs that the recording uses as ids
         self.replayed: list[Program] | None = None  # while profiling
@@ -39,21 +41,13 @@ class Recorder(Ops):
             tensor.buffer.keep()
         Program([launch], self.pool).run()
 
-    @contextmanager
-    def recording_into(self, launches: list[Launch] | None) -> Iterator[None]:
-        before, self.recording = self.recording, launches
-        try:
-            yield
-        finally:
-            self.recording = before
-
     def as_ids(self, ids: Tensor, rows: int) -> Tensor:
         check_ids(ids.contents(), rows)
         if self.recording is not None:
             self.id_limits[ids.buffer] = rows
         return ids
 
-    def capture(self, function: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
+    def record(self, function: Function) -> Function:
         replay: Replay | None = None
 
         def call(*arrays: np.ndarray | None) -> tuple[Tensor, ...]:
@@ -70,9 +64,11 @@ class Replay:
     def __init__(self, ops: Recorder, function: Callable[..., Any], arrays: tuple[np.ndarray | None, ...]) -> None:
         inputs = [None if array is None else from_array(array) for array in arrays]
         launches: list[Launch] = []
-        ops.id_limits = {}
-        with ops.recording_into(launches):
+        ops.recording, ops.id_limits = launches, {}
+        try:
             self.results: tuple[Tensor, ...] = function(*inputs)
+        finally:
+            ops.recording = None
         for result in self.results:
             result.buffer.keep()
         self.program = Program(launches, ops.pool)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from plait.ops.cpu.language import ITEM_BYTES
 from plait.ops.cpu.processor import LINE, PANEL
-from plait.ops.interface import Slot, Spec
 
-DTYPES = {"f32": np.float32, "i32": np.int32, "bf16": np.uint16}
+DTYPES = {"f32": np.float32, "i32": np.int32, "bf16": bfloat16}
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -73,12 +73,18 @@ class Tensor:
         """An empty tensor for an argument that a kernel will not touch. It saves compiling a variant without."""
         return replace(self, kind=kind, count=0)
 
+    def absent(self) -> Self:
+        """A stand-in that a kernel can tell by its length of 0."""
+        return replace(self, count=0, width=0)
+
     def array(self) -> np.ndarray:
         """A view of everything stored, flat."""
         return self.buffer.keep()[self.offset : self.offset + self.size].view(DTYPES[self.kind])
 
     def contents(self) -> np.ndarray:
-        """A view of a flat array, in its shape."""
+        """A view of a flat array or a matrix, in its shape."""
+        if self.count > 1:
+            return self.array().reshape(self.count, -1)[:, : self.shape[1]]
         return self.array()[: math.prod(self.shape)].reshape(self.shape)
 
 
@@ -133,8 +139,7 @@ def to_panels(array: np.ndarray, kind: str) -> Tensor:
     tensor = panels(kind, *array.shape)
     padded = np.zeros((len(array), tensor.count * PANEL), np.float32)
     padded[:, : array.shape[1]] = array
-    values = padded if kind == "f32" else (padded.view(np.uint32) + 0x8000) >> 16
-    paired = values.reshape(-1, 4 // ITEM_BYTES[kind], tensor.count, PANEL)
+    paired = padded.reshape(-1, 4 // ITEM_BYTES[kind], tensor.count, PANEL)
     tensor.array()[:] = paired.transpose(2, 0, 3, 1).ravel()
     return tensor
 
@@ -142,28 +147,6 @@ def to_panels(array: np.ndarray, kind: str) -> Tensor:
 def to_array(tensor: Tensor) -> np.ndarray:
     if not tensor.lanes:
         return tensor.contents().copy()
-    values = tensor.array()
-    if tensor.kind == "bf16":
-        values = (values.astype(np.uint32) << 16).view(np.float32)
+    values = tensor.array().astype(np.float32) if tensor.kind == "bf16" else tensor.array()
     paired = values.reshape(tensor.count, -1, tensor.lanes, 4 // ITEM_BYTES[tensor.kind])
     return paired.transpose(1, 3, 0, 2).reshape(tensor.width, -1)[:, : tensor.shape[1]].copy(order="K")
-
-
-@dataclass(eq=False)
-class Weight:
-    """A place in the flat arrays that a model's weights share, one array for each slot."""
-
-    spec: Spec
-    arrays: dict[Slot, Tensor]
-    start: int
-    restart: bool = False  # the next backward op overwrites the gradient
-    packed: Tensor | None = None  # a weight that is never trained is converted only once
-
-    def slot(self, name: Slot = "value") -> Tensor:
-        shape = self.spec.shape
-        return Tensor(self.arrays[name].buffer, "f32", 0, math.prod(shape[:-1]), shape[-1], shape, 4 * self.start)
-
-    def gradient(self) -> tuple[Tensor, bool]:
-        """The gradient, for a backward op, and whether that op adds to what is there."""
-        accumulate, self.restart = not self.restart, False
-        return self.slot("gradient"), accumulate

@@ -8,22 +8,22 @@ counters only ever grow, so a thread that arrives after a run has ended finds no
 import ctypes
 import sys
 import threading
+import weakref
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from plait.ops.cpu import library
+from plait.ops.cpu import library, tensors
 from plait.ops.cpu.atomics import advance, call_address, claim, enter, float_mode, observe, pause, ticks
 from plait.ops.cpu.language import Pointer, helper, symbol
-from plait.ops.cpu.tensors import aligned
 from plait.ops.cpu.tiles import configure_amx
 from plait.ops.cpu.vector import at
 
 FLUSH_DENORMALS = 0x9FC0  # they are a hundred times slower on some processors
 SPINS = 200  # before a waiting thread offers its core to others
 LINGER = 3000  # waits for another run, about a millisecond in all, before a thread goes to sleep
+IDLE_SECONDS = 0.5  # after which a sleeping thread ends
 
 RUNS, FINISHED, CURSORS = range(3)  # a program's counters, each on its own cache lines
 TICKET, YIELD, SCRATCH, SCRATCH_SIZE, PROFILING = range(5)  # the pool's settings
@@ -109,6 +109,17 @@ def give_way() -> Any:
     return ctypes.CDLL(None).sched_yield
 
 
+class Arena:
+    """The temporary buffers of all of a pool's programs, which run one at a time."""
+
+    size = address = 0
+
+    def grow(self, size: int) -> None:
+        if size > self.size:
+            self.memory = tensors.aligned(size)
+            self.size, self.address = size, self.memory.ctypes.data
+
+
 class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -116,32 +127,38 @@ class Pool:
         self.settings[YIELD] = ctypes.cast(give_way(), ctypes.c_void_p).value or 0
         self.serve = native(serve, ["i64_0"] * 6 + ["int"])
         self.job: Callable[[int], None] | None = None
-        self.alarms = [threading.Lock() for _ in range(1, threads)]
-        for thread, alarm in enumerate(self.alarms, 1):
-            alarm.acquire()
-            threading.Thread(target=self.work, args=(thread, alarm), daemon=True).start()
+        self.lock = threading.Lock()  # held while a program runs
+        self.alarms: dict[int, threading.Lock] = {}  # of the threads that are alive; releasing one wakes its thread
+        self.arena: Callable[[], Arena | None] = lambda: None  # it lasts as long as some program does
 
-    def reserve_scratch(self, size: int) -> None:
-        if size > self.settings[SCRATCH_SIZE]:
-            self.scratch = aligned(size * self.threads)
-            self.settings[[SCRATCH, SCRATCH_SIZE]] = self.scratch.ctypes.data, size
+    def reserve(self, arena_size: int, scratch_size: int) -> Arena:
+        with self.lock:
+            if scratch_size > self.settings[SCRATCH_SIZE]:
+                self.scratch = tensors.aligned(scratch_size * self.threads)
+                self.settings[[SCRATCH, SCRATCH_SIZE]] = self.scratch.ctypes.data, scratch_size
+            arena = self.arena() or Arena()
+            arena.grow(arena_size)
+            self.arena = weakref.ref(arena)
+        return arena
 
     def run(self, job: Callable[[int], None]) -> None:
         """`job(thread)` calls `serve`, and keeps its program alive for as long as a thread is inside."""
         self.job = job
-        for alarm in self.alarms:
-            if alarm.locked():
+        for thread in range(1, self.threads):
+            if (alarm := self.alarms.get(thread)) is None:
+                self.alarms[thread] = threading.Lock()
+                threading.Thread(target=self.work, args=(thread,), daemon=True).start()
+            elif alarm.locked():
                 alarm.release()
-        job(0)
-        self.job = None
+        try:
+            job(0)
+        finally:
+            self.job = None
 
-    def work(self, thread: int, alarm: threading.Lock) -> None:
-        while alarm.acquire():
+    def work(self, thread: int) -> None:
+        """If it ends just as a run begins, the others do its tasks that once."""
+        while self.alarms[thread].acquire(timeout=IDLE_SECONDS):
             if job := self.job:
                 job(thread)
             del job
-
-
-@cache
-def pool(threads: int) -> Pool:
-    return Pool(threads)
+        del self.alarms[thread]

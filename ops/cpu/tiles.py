@@ -12,6 +12,7 @@ from plait.ops.cpu.vector import (
     BYTES,
     F32,
     I8,
+    I16,
     I32,
     I64,
     Builder,
@@ -83,11 +84,15 @@ def multiply_add(b: Builder, kind: str, total: Value, x: Value, y: Value) -> Val
         return invoke(b, f"llvm.fmuladd.{suffix(FLOATS)}", FLOATS, x, y, total)
     if BF16:
         return invoke(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *(b.bitcast(v, BFLOATS) for v in (x, y)))
-    for half, amount in ((b.shl, 16), (b.and_, -0x10000)):
-        total = multiply_add(
-            b, "f32", total, *(from_bits(b, half(*alike(b, as_bits(b, v), I32(amount)))) for v in (x, y))
-        )
+    for half in (0, 1):
+        total = multiply_add(b, "f32", total, half_of(b, x, half), half_of(b, y, half))
     return total
+
+
+def half_of(b: Builder, pairs: Value, half: int) -> Value:
+    """The first or the second bf16 of each word, as fp32."""
+    bits = as_bits(b, pairs)
+    return from_bits(b, b.and_(*alike(b, bits, I32(-0x10000))) if half else b.shl(*alike(b, bits, I32(16))))
 
 
 def zeros(b: Builder, count: int) -> list[Value]:
@@ -104,7 +109,7 @@ def vector_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, col
     The columns are up to TILE_VECTORS whole vectors, or part of one.
     """
     depth, accumulate = rest
-    steps = b.udiv(depth, I64(4 // ITEM_BYTES[x.kind]))
+    steps, mixed = b.udiv(depth, I64(4 // ITEM_BYTES[x.kind])), x.kind != y.kind
     for height in cases(b, rows, TILE_HEIGHTS):
         for whole in cases(b, b.udiv(columns, I64(LANES)), range(0 if c.lanes == 0 else 1, TILE_VECTORS + 1)):
             vectors = max(whole, 1)
@@ -117,10 +122,16 @@ def vector_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, col
                     hint(b, word_at(b, x, height + r, line), 2)
                 line_end = b.add(line, I64(LINE // 4))
                 with loop(b, line, b.select(b.icmp_signed("<", line_end, steps), line_end, steps)) as k:
-                    across = [read(b, word_at(b, y, k, v * LANES), FLOATS) for v in range(vectors)]
-                    down = [broadcast(b, read(b, word_at(b, x, r, k), F32), FLOATS) for r in range(height)]
-                    for (r, v), total in totals.items():
-                        b.store(multiply_add(b, x.kind, b.load(total), down[r], across[v]), total)
+                    for half in range(2 if mixed else 1):
+                        row = b.add(b.add(k, k), I64(half)) if mixed else k
+                        across = [read(b, word_at(b, y, row, v * LANES), FLOATS) for v in range(vectors)]
+                        for r in range(height):
+                            down = broadcast(b, read(b, word_at(b, x, r, k), F32), FLOATS)
+                            down = half_of(b, down, half) if mixed else down
+                            for v in range(vectors):
+                                b.store(multiply_add(b, y.kind, b.load(totals[r, v]), down, across[v]), totals[r, v])
+                        if mixed:
+                            assemble(b, "")  # or the halves would share their loads, and run out of registers
             with b.if_then(b.trunc(accumulate, ir.IntType(1))):
                 for (r, v), total in totals.items():
                     place = word_at(b, c, r, v * LANES)
@@ -136,20 +147,27 @@ def vector_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, col
 @primitive
 def dot_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, depth: Value, accumulate: Value) -> None:
     """c[rows] (+)= x[rows, depth]·y[depth] for 1 or DOT_ROWS rows, with the lanes along the depth."""
-    steps = b.udiv(depth, I64(4 // ITEM_BYTES[x.kind]))
-    whole = b.and_(steps, I64(-LANES))
+    steps = b.udiv(depth, I64(4 // ITEM_BYTES[y.kind]))
+    whole, stored = b.and_(steps, I64(-LANES)), FLOATS if x.kind == y.kind else ir.VectorType(I16, LANES)
+
+    def in_row(r: int, k: Value) -> Value:
+        return byte_at(b, word_at(b, x, r, 0), k, 4 if x.kind == y.kind else 2)
+
+    def add(total: Value, own: Value, shared: Value) -> None:
+        own = own if x.kind == y.kind else half_of(b, b.zext(own, ir.VectorType(I32, LANES)), 0)
+        b.store(multiply_add(b, y.kind, b.load(total), own, shared), total)
+
     for height in cases(b, rows, (DOT_ROWS, 1)):
         totals = zeros(b, height)
         with b.if_then(b.icmp_signed(">", whole, I64(0))), loop(b, I64(0), whole, LANES) as k:
             shared = read(b, byte_at(b, y.base, k, 4), FLOATS)
             for r, total in enumerate(totals):
-                hint(b, word_at(b, x, height + r, k))
-                b.store(multiply_add(b, x.kind, b.load(total), read(b, word_at(b, x, r, k), FLOATS), shared), total)
+                hint(b, in_row(height + r, k))
+                add(total, read(b, in_row(r, k), stored), shared)
         with b.if_then(b.icmp_signed(">", steps, whole)):
-            places = [byte_at(b, y.base, whole, 4), *(word_at(b, x, r, whole) for r in range(height))]
-            shared, *ends = (read_some(b, place, FLOATS, b.sub(steps, whole)) for place in places)
-            for total, end in zip(totals, ends, strict=True):
-                b.store(multiply_add(b, x.kind, b.load(total), end, shared), total)
+            shared = read_some(b, byte_at(b, y.base, whole, 4), FLOATS, b.sub(steps, whole))
+            for r, total in enumerate(totals):
+                add(total, read_some(b, in_row(r, whole), stored, b.sub(steps, whole)), shared)
         for r, total in enumerate(totals):
             place = byte_at(b, c.base, r, 4)
             before = b.select(b.trunc(accumulate, ir.IntType(1)), read(b, place, F32), F32(0))

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
-from plait.ops.cpu import library
 from plait.ops.cpu.language import ARITHMETIC, COMPARISONS, ITEM_BYTES, Address, overloads, primitive, symbol
 from plait.ops.cpu.processor import PANEL
 
@@ -94,7 +93,8 @@ def rounded(b: Builder, x: Value) -> Value:
 def call(b: Builder, routine: Callable[..., None], *args: Any) -> None:
     """Call a function that is compiled on its own, once for all the kernels that use it."""
     name = symbol(routine, [f"{a.kind}_{a.lanes}" if isinstance(a, Address) else "int" for a in args])
-    library.address(name)
+    if not binding.address_of_symbol(name):
+        binding.add_symbol(name, 1)  # for the copy that numba links and nobody runs; `library` loads the routine
     words: list[Value] = []
     for arg in args:
         words += [b.ptrtoint(arg.base, I64), arg.width] if isinstance(arg, Address) else [b.zext(arg, I64)]

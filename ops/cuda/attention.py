@@ -16,32 +16,31 @@ from torch import Tensor
 
 from plait.ops.cuda.launch import attention_tile, begin, begin_from_last, early
 from plait.ops.cuda.products import dot, open_blocks, tiled
-from plait.ops.cuda.rope import frequencies, rotate
+from plait.ops.cuda.rope import Positions, frequencies, turn
 from plait.ops.cuda.rows import LOG2_E, matrix, padded, pitch
-from plait.ops.interface import Layout
 
 UNSEEN = tl.constexpr(-math.inf)
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet gives no NaN
 
 
-def by_head(x: Tensor, places: Layout) -> Tensor:
+def by_head(x: Tensor, positions: Positions) -> Tensor:
     """[T, heads·size] as [B, S, heads, size]: a view, unless the heads have to be padded to whole 16 bytes."""
-    size = places.heads.size
-    split = x.unflatten(1, (-1, size)).unflatten(0, (places.batch, places.length))
+    size = positions.heads.size
+    split = x.unflatten(1, (-1, size)).unflatten(0, positions.layout[:2])
     return split if size == pitch(size) else torch.nn.functional.pad(split, (0, pitch(size) - size))
 
 
 @contextmanager
-def filled_by_head(x: Tensor, places: Layout) -> Iterator[Tensor]:
-    split, size = by_head(x, places), places.heads.size
+def filled_by_head(x: Tensor, positions: Positions) -> Iterator[Tensor]:
+    split, size = by_head(x, positions), positions.heads.size
     yield split
     if size != pitch(size):
         x.copy_(split[..., :size].reshape(x.shape))
 
 
-def blocks(x: Tensor, positions: int) -> Any:
+def blocks(x: Tensor, tokens: int) -> Any:
     """The sides of 1 must come first. Otherwise Triton 3.6 keeps the queries in registers, and ptxas reuses those."""
-    return tiled(x.transpose(1, 2), 1, 1, positions, padded(x.shape[3], 16))
+    return tiled(x.transpose(1, 2), 1, 1, tokens, padded(x.shape[3], 16))
 
 
 @triton.jit
@@ -59,20 +58,20 @@ def first_seen(starts, batch, query, S):
     return tl.load(starts + batch * S + tl.minimum(query, S - 1))
 
 
-def attention(qkv: Tensor, places: Layout, cache: Tensor | None) -> tuple[Tensor, Tensor]:
-    (query, kv, size, _), batch, length = places.heads, places.batch, places.length
-    tile, packed = attention_tile("forward", qkv, length, size), by_head(qkv, places)
+def attention(qkv: Tensor, positions: Positions, cache: Tensor | None) -> tuple[Tensor, Tensor]:
+    (batch, length, starts, past, _), (query, kv, size, _, scale, _) = positions
+    tile, packed = attention_tile("forward", qkv, length, size), by_head(qkv, positions)
     keys_values = packed[:, :, query:]
     if cache is not None:
         append_kernel[(length, batch)](
-            cache, keys_values, places.past, *cache.stride()[:2], *keys_values.stride()[:2], padded(cache.stride(1))
+            cache, keys_values, past, *cache.stride()[:2], *keys_values.stride()[:2], padded(cache.stride(1))
         )
         keys_values = cache
     y, log_sums = matrix(qkv, query * size), qkv.new_empty(batch, query, length, dtype=torch.float32)
-    with filled_by_head(y, places) as out:
+    with filled_by_head(y, positions) as out:
         attention_kernel[(triton.cdiv(length, tile.m) * query * batch,)](
             blocks(packed, tile.m), blocks(keys_values, tile.n), blocks(out, tile.m), log_sums,
-            places.starts, None if cache is None else places.past, length, query, kv, size**-0.5, **tile.options(qkv),
+            starts, None if cache is None else past, length, query, kv, float(scale), **tile.options(qkv),
         )  # fmt: skip
     return y, log_sums
 
@@ -81,7 +80,7 @@ def attention(qkv: Tensor, places: Layout, cache: Tensor | None) -> tuple[Tensor
 def append_kernel(cache, new, past, cache_batch, WIDTH: tl.constexpr, new_batch, new_token, PADDED: tl.constexpr):
     token, batch, channel = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, PADDED)
     if past is not None:
-        cache += tl.load(past) * WIDTH
+        cache += tl.load(past + batch) * WIDTH
     values = tl.load(new + batch * new_batch + token * new_token + channel, channel < WIDTH)
     tl.store(cache + batch * cache_batch + token * WIDTH + channel, values, channel < WIDTH)
 
@@ -107,7 +106,7 @@ def attention_kernel(
     first, sequence = (count - 1 - tl.program_id(0) % count) * M, program // count  # the longest first
     batch, head = sequence // QUERY, sequence % QUERY
     query, kv = first + tl.arange(0, M), head // (QUERY // KV)
-    cached = 0 if past is None else tl.load(past)
+    cached = 0 if past is None else tl.load(past + batch)
     start = 0 if starts is None else first_seen(starts, batch, first, S) // N * N
 
     q = load_head(queries, batch, first, head)
@@ -128,20 +127,20 @@ def attention_kernel(
     store_head(y, batch, first, head, mixed * (1 / total)[:, None])
 
 
-def attention_backward(dy: Tensor, qkv: Tensor, y: Tensor, saved: Tensor, places: Layout) -> Tensor:
+def attention_backward(dy: Tensor, qkv: Tensor, y: Tensor, saved: Tensor, positions: Positions) -> Tensor:
     """With P the softmax and δ = dy·y for each query: dV = Pᵀ·dy, dS = P∘(dy·Vᵀ - δ), dQ = dS·K and dK = dSᵀ·Q."""
-    (query, kv, size, _), batch, length = places.heads, places.batch, places.length
+    (batch, length, starts, _, _), (query, kv, size, _, scale, _) = positions
     tile, deltas, dqkv = (
         attention_tile("backward", qkv, length, size),
         torch.empty_like(saved),
         matrix(qkv, qkv.shape[1]),
     )
     deltas_kernel[(triton.cdiv(len(y) * query, 64),)](dy, y, deltas, len(y), length, query, size, 64, **early(y))
-    with filled_by_head(dqkv, places) as out:
+    with filled_by_head(dqkv, positions) as out:
         attention_backward_kernel[(triton.cdiv(length, tile.m) * query * batch,)](
-            qkv, dy, blocks(by_head(qkv, places), tile.n), blocks(by_head(dy, places), tile.n), blocks(out, tile.m),
-            saved, deltas, frequencies(places.heads, y.device), places.starts,
-            length, query, kv, size, size**-0.5, **tile.options(qkv),
+            qkv, dy, *(blocks(by_head(x, positions), tile.n) for x in (qkv, dy)), blocks(out, tile.m),
+            saved, deltas, frequencies(positions.heads, y.device), starts,
+            length, query, kv, size, float(scale), **tile.options(qkv),
         )  # fmt: skip
     return dqkv
 
@@ -200,7 +199,7 @@ def attention_backward_kernel(
         if starts is not None:
             p = tl.where(key[None, :] >= first_seen(starts, batch, own, S)[:, None], p, 0.0)
         dq = dot((p * (dp - own_delta[:, None])).to(k.dtype), k, dq)
-    store_head(dqkv, batch, first, head, rotate(dq * SCALE, own, -tl.load(frequencies + pairs)))
+    store_head(dqkv, batch, first, head, turn(dq * SCALE, own, -tl.load(frequencies + pairs)))
 
     if head % GROUP == 0:
         own_k = load_own(qkv, batch, own, k_head, S, HEADS, SIZE)
@@ -221,4 +220,4 @@ def attention_backward_kernel(
                 dv = dot(p.to(q.dtype), d, dv)
                 dk = dot((p * (dp - delta[None, :])).to(q.dtype), q, dk)
         store_head(dqkv, batch, first, v_head, dv)
-        store_head(dqkv, batch, first, k_head, rotate(dk * SCALE, own, -tl.load(frequencies + pairs)))
+        store_head(dqkv, batch, first, k_head, turn(dk * SCALE, own, -tl.load(frequencies + pairs)))

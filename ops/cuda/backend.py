@@ -21,7 +21,7 @@ def create(precision: str, threads: int | None) -> Ops:
     import torch
 
     from plait.ops.cuda.device import Device
-    from plait.ops.cuda.gpu import open_gpu
+    from plait.ops.cuda.gpu import Gpu
     from plait.ops.cuda.operations import CudaOps
 
     if interpreted:
@@ -36,4 +36,4 @@ def create(precision: str, threads: int | None) -> Ops:
     index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
     if torch.cuda.get_device_capability(index) < AMPERE:
         raise unavailable("cuda", f"the {torch.cuda.get_device_name(index)} is older than Ampere (RTX 30, A100)")
-    return CudaOps(open_gpu(index), "fp32" if precision == "fp32" else "bf16")
+    return CudaOps(Gpu(index), "fp32" if precision == "fp32" else "bf16")

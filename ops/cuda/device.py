@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from plait.configs.errors import UserError
-
-Function = Callable[..., tuple[Tensor, ...]]
+from plait.ops.types import Function
 
 
 class Input(Tensor):
@@ -38,6 +37,7 @@ class Device:
 
     def __init__(self) -> None:
         self.to_zero: dict[object, Tensor] = {}  # gradients whose new sum has no term yet; the first may overwrite
+        self.deferred: list[Callable[[], None]] = []  # weight gradients, which `flush` launches
 
     def describe(self) -> str:
         return "Triton's interpreter"
@@ -60,26 +60,34 @@ class Device:
     def capture(self, function: Function) -> Function:
         return lambda *arrays: self.run(function, [a if a is None else self.input(a) for a in arrays])
 
+    def flush(self) -> None:
+        """Called after a product, so that the weight gradients run beside the kernel that follows it instead."""
+        while self.deferred:
+            self.deferred.pop(0)()
+
     def settle(self) -> None:
         """What follows sees every gradient complete."""
+        self.flush()
         self.join()
         while self.to_zero:
             self.to_zero.popitem()[1].zero_()
 
-    def aside(self, owner: object, reads: tuple[Tensor, ...], heavy: bool) -> AbstractContextManager[None]:
+    # Side streams
+
+    def gradient_stream(self, owner: object, reads: tuple[Tensor, ...], heavy: bool) -> AbstractContextManager[None]:
         """A job that runs beside what follows, after the owner's earlier ones. `reads` must not change until `join`."""
         return nullcontext()
 
-    def ahead(self) -> AbstractContextManager[None]:
-        """Work that needs only the inputs, and whose results only a light job aside will use."""
+    def input_stream(self) -> AbstractContextManager[None]:
+        """Work that needs only the inputs, and whose results only a light job on a gradient stream will use."""
         return nullcontext()
 
-    def meanwhile(self) -> AbstractContextManager[None]:
-        """A small job that runs beside what follows until `catch_up`. Its tensors must live that long."""
+    def router_stream(self) -> AbstractContextManager[None]:
+        """A small job that runs beside what follows until `wait_for_router`. Its tensors must live that long."""
         return nullcontext()
 
-    def catch_up(self) -> None:
-        """Makes what follows wait for the job begun `meanwhile`."""
+    def wait_for_router(self) -> None:
+        """Makes what follows wait for the router stream."""
 
     def join(self) -> None:
-        """Makes what follows wait for all jobs."""
+        """Makes what follows wait for all side streams."""

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.ops.interface import Dropout
 from plait.ops.philox import DROPOUT, dropout_threshold
+from plait.ops.types import Dropout
 
 
 def mask(dropout: Dropout | None) -> tuple[Tensor, int, int, float] | None:

@@ -9,21 +9,24 @@ from plait.ops.cuda.launch import begin, over_rows
 from plait.ops.cuda.products import dot
 from plait.ops.cuda.rows import block_rows, load, matrix, pitch, store
 from plait.ops.cuda.weights import Weight
-from plait.ops.interface import Layout
+from plait.ops.types import Layout
 
 RUN = 64  # sorted positions, and channels, in a program
 
 
-def embed(table: Weight, tokens: Tensor, places: Layout) -> Tensor:
-    rows, width = table.spec.shape
-    y = matrix(tokens.view(-1), width, table.operand.dtype)
-    grid, options = over_rows("plain", y, width)
-    embed_kernel[grid](table.operand, tokens, y, rows, len(y), **options)
+def embed(table: Weight, tokens: Tensor, layout: Layout) -> Tensor:
+    return pick(table.operand, tokens)
+
+
+def pick(x: Tensor, tokens: Tensor) -> Tensor:
+    y = matrix(tokens.view(-1), x.shape[1], x.dtype)
+    grid, options = over_rows("plain", y, x.shape[1])
+    pick_kernel[grid](x, tokens, y, len(x), len(y), **options)
     return y
 
 
-@triton.jit(do_not_specialize=["T"])
-def embed_kernel(table, tokens, y, V, T, D: tl.constexpr, ROWS: tl.constexpr):
+@triton.jit(do_not_specialize=["V", "T"])
+def pick_kernel(table, tokens, y, V, T, D: tl.constexpr, ROWS: tl.constexpr):
     token = block_rows(begin(), ROWS)
     store(y, token, T, load(table, tl.load(tokens + token, token < T, 0), V, D), D)
 
@@ -32,7 +35,7 @@ def embed_backward(table: Weight, dy: Tensor, tokens: Tensor) -> None:
     """A block adds the ids that begin in it. Its part of an id that began earlier is carried to a second kernel."""
     (count, width), gradient = dy.shape, table.view("gradient")
     grid = (triton.cdiv(count, RUN), triton.cdiv(width, RUN))
-    with table.store.device.ahead():
+    with table.store.device.input_stream():
         ids, positions = torch.sort(tokens.view(-1), stable=True)
     with table.summing(dy, tokens, ids, positions):
         if table.is_first_term():

@@ -4,7 +4,6 @@ import ctypes
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from itertools import cycle
 from typing import NamedTuple
 
@@ -12,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plait.ops.cuda.device import Device, Function, Input
+from plait.ops.cuda.device import Device, Input
+from plait.ops.types import Function
 
 HEAVY_SHARE = 0.545  # of the multiprocessors, for the products of weight gradients
-JOBS_ASIDE = 6  # unfinished ones, each of which keeps its inputs allocated
+GRADIENT_JOBS = 6  # unfinished ones, each of which keeps its inputs allocated
 BATCHES_AHEAD = 4
 
 
@@ -30,15 +30,17 @@ class Gpu(Device):
         super().__init__()
         self.place = torch.device("cuda", index)
         torch.cuda.set_device(index)
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         self.cublas = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
-        self.main, self.heavy, self.light, self.early, self.uploads = (torch.cuda.Stream() for _ in range(5))
+        self.heavy, self.light, self.early, self.uploads, self.recorder = (torch.cuda.Stream() for _ in range(5))
         self.urgent, self.behind = torch.cuda.Stream(priority=-1), False
-        torch.cuda.set_stream(self.main)  # the default stream cannot be captured
-        self.pool = torch.cuda.graph_pool_handle()
+        self.pool = torch.cuda.MemPool()  # shared by the graphs, which run one at a time
         self.jobs: deque[Job] = deque()
         self.inputs_ready = self.main.record_event()
+
+    @property
+    def main(self) -> torch.cuda.Stream:
+        """The caller's stream or, while a graph is recorded, the recorder."""
+        return torch.cuda.current_stream(self.place)
 
     def describe(self) -> str:
         return torch.cuda.get_device_name()
@@ -56,13 +58,19 @@ class Gpu(Device):
 
     def run(self, function: Function, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         self.inputs_ready = self.main.record_event()
-        return super().run(function, inputs)
+        settings = torch.backends.cuda.matmul
+        before = settings.allow_tf32, settings.allow_bf16_reduced_precision_reduction
+        settings.allow_tf32 = settings.allow_bf16_reduced_precision_reduction = False
+        try:
+            return super().run(function, inputs)
+        finally:
+            settings.allow_tf32, settings.allow_bf16_reduced_precision_reduction = before
 
     def capture(self, function: Function) -> Function:
         return Graph(self, function)
 
     @contextmanager
-    def aside(self, owner: object, reads: tuple[Tensor, ...], heavy: bool) -> Iterator[None]:
+    def gradient_stream(self, owner: object, reads: tuple[Tensor, ...], heavy: bool) -> Iterator[None]:
         lane = self.heavy if heavy else self.light
         lane.wait_stream(self.main)
         for job in self.jobs:
@@ -71,7 +79,7 @@ class Gpu(Device):
         with torch.cuda.stream(lane), self.cublas_held_back() if heavy else nullcontext():
             yield
         self.jobs.append(Job(lane.record_event(), owner, reads))
-        if len(self.jobs) > JOBS_ASIDE:
+        if len(self.jobs) > GRADIENT_JOBS:
             self.main.wait_event(self.jobs.popleft().done)
 
     @contextmanager
@@ -86,34 +94,28 @@ class Gpu(Device):
             self.cublas.cublasSetSmCountTarget(handle, 0)
 
     @contextmanager
-    def ahead(self) -> Iterator[None]:
+    def input_stream(self) -> Iterator[None]:
         self.early.wait_event(self.inputs_ready)
         with torch.cuda.stream(self.early):
             yield
         self.light.wait_stream(self.early)
 
     @contextmanager
-    def meanwhile(self) -> Iterator[None]:
+    def router_stream(self) -> Iterator[None]:
         self.urgent.wait_stream(self.main)
         with torch.cuda.stream(self.urgent):
             yield
         self.behind = True
 
-    def catch_up(self) -> None:
+    def wait_for_router(self) -> None:
         if self.behind:
             self.main.wait_stream(self.urgent)
         self.behind = False
 
     def join(self) -> None:
-        self.catch_up()
+        self.wait_for_router()
         while self.jobs:
             self.main.wait_event(self.jobs.popleft().done)
-
-
-@cache
-def open_gpu(index: int) -> Gpu:
-    """One for the process, since it sets the current stream."""
-    return Gpu(index)
 
 
 class Mailbox:
@@ -166,7 +168,7 @@ class Graph:
         self.mailbox.send(arrays)
         if self.graph is None:
             self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph, gpu.pool, gpu.main, capture_error_mode="relaxed"):
+            with torch.cuda.graph(self.graph, gpu.pool.id, gpu.recorder, capture_error_mode="relaxed"):
                 self.outputs = gpu.run(self.function, self.mailbox.inputs)
             gpu.inputs_ready = gpu.main.record_event()  # the last one belongs to the recording
         self.graph.replay()

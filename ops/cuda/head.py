@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.ops.cuda.launch import begin, over_rows, product_grid, product_tile
-from plait.ops.cuda.products import add_outer_products, open_blocks, product, tile_product, tiled
+from plait.ops.cuda.products import add_outer_products, matmul, open_blocks, tile_product, tiled, tiled_factors
 from plait.ops.cuda.rows import LOG2_E, block_rows, load, matrix, row_sum, store
 from plait.ops.cuda.weights import Weight
+from plait.ops.types import Product
 
 STEP = tl.constexpr(96.0)
 CHUNK_BYTES = 1 << 30  # of E at a time
@@ -28,13 +29,9 @@ def e_pitch(rows):
     return -(-rows // 64) * 64
 
 
-def pick(x: Tensor, tokens: Tensor) -> Tensor:
-    return matrix(x[: len(tokens)], x.shape[1]).copy_(x.index_select(0, tokens.view(-1)))
-
-
 def logits(head: Weight, x: Tensor) -> Tensor:
     table = head.padded("operand")
-    return product(x, table.T, matrix(x, len(table), torch.float32))[:, : head.spec.shape[0]]
+    return matmul(x, table.T, matrix(x, len(table), torch.float32))[:, : head.spec.shape[0]]
 
 
 def score(head: Weight, x: Tensor, targets: Tensor, shared: float) -> tuple[Tensor, Tensor]:
@@ -47,7 +44,9 @@ def score(head: Weight, x: Tensor, targets: Tensor, shared: float) -> tuple[Tens
     return log_p, best
 
 
-def cross_entropy(head: Weight, x: Tensor, targets: Tensor, weights: Tensor, shared: float) -> tuple[Tensor, Tensor]:
+def cross_entropy(
+    head: Weight, x: Tensor, targets: Tensor, loss_weights: Tensor, shared: float
+) -> tuple[Tensor, Tensor]:
     count = len(x)
     log_p, dx = x.new_empty(count, dtype=torch.float32), matrix(x, x.shape[1])
     chunks = triton.cdiv(count * head.spec.shape[0] * x.itemsize, CHUNK_BYTES)
@@ -55,35 +54,36 @@ def cross_entropy(head: Weight, x: Tensor, targets: Tensor, weights: Tensor, sha
     for first in range(0, count, chunk):
         if first:
             head.store.device.join()  # which frees the last chunk's E
-        parts = (each[first : first + chunk] for each in (x, targets.view(-1), weights.view(-1), log_p, dx))
+        parts = (each[first : first + chunk] for each in (x, targets.view(-1), loss_weights.view(-1), log_p, dx))
         cross_entropy_of_chunk(head, shared, *parts)
     return log_p, dx
 
 
 def cross_entropy_of_chunk(
-    head: Weight, shared: float, x: Tensor, targets: Tensor, weights: Tensor, log_p: Tensor, dx: Tensor
+    head: Weight, shared: float, x: Tensor, targets: Tensor, loss_weights: Tensor, log_p: Tensor, dx: Tensor
 ) -> None:
     table = head.padded("operand")
     e, scaled = matrix(x, e_pitch(len(table)))[:, : len(table)], matrix(x, x.shape[1])
     shift, total = exponentials(head, x, shared, e=e)
     grid, options = over_rows("plain", x, x.shape[1])
     targets_kernel[grid](
-        x, table, targets, shift, total, log_p, (e, weights, scaled), shared, len(x), head.spec.shape[0], **options
+        x, table, targets, shift, total, log_p, (e, loss_weights, scaled), shared, len(x), head.spec.shape[0], **options
     )
-    product(e, table, dx)
-    add_outer_products(head, e, scaled, heavy=False)  # too long to be held back
-    scale_rows_kernel[grid](dx, weights, total, len(x), **options)
+    matmul(e, table, dx)
+    if head.spec.trains:
+        add_outer_products(head, e, scaled, heavy=False)  # too long to be held back
+    scale_rows_kernel[grid](dx, loss_weights, total, len(x), **options)
 
 
 def exponentials(
     head: Weight, x: Tensor, shared: float, e: Tensor | None = None, best: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each token's shift and ΣE. Fills E and the likeliest rows, if they are given."""
-    (rows, width), tile = head.spec.shape, product_tile("head", x)
+    (rows, width), tile = head.spec.shape, product_tile("head", Product(head, x))
     shifts, sums = (x.new_empty(triton.cdiv(rows, tile.n), len(x), dtype=torch.float32) for _ in range(2))
     leaders = None if best is None else (torch.empty_like(sums), torch.empty_like(sums, dtype=torch.int32))
     exponentials_kernel[product_grid(tile, x, rows)](
-        tiled(x, tile.m, tile.k), tiled(head.operand, tile.n, tile.k), e if e is None else tiled(e, tile.m, tile.n),
+        *tiled_factors(Product(head, x), tile)[:2], e if e is None else tiled(e, tile.m, tile.n),
         shifts, sums, leaders, shared, len(x), rows, width, **tile.options(x),
     )  # fmt: skip
     shift, total = sums.new_empty(len(x)), sums.new_empty(len(x))
@@ -95,13 +95,13 @@ def exponentials(
 def exponentials_kernel(x, head, e, shifts, sums, leaders, shared, T, V: tl.constexpr, D: tl.constexpr):
     x, head = open_blocks(x), open_blocks(head)
     M: tl.constexpr = x.block_shape[0]
-    N: tl.constexpr = head.block_shape[0]
+    N: tl.constexpr = head.block_shape[1]
     TILES: tl.constexpr = BAND * ((V + N - 1) // N)
     program = begin()
     band, tile = program // TILES * BAND, program % TILES
     height = tl.minimum(tl.cdiv(T, M) - band, BAND)
     row, column = (band + tile % height) * M, tile // height * N
-    z = tile_product(x, head, row, column, D)
+    z = tile_product(x, head, None, None, row, column, N, D, 0)
     token, ids = row + tl.arange(0, M), column + tl.arange(0, N)[None, :]
     at = (column // N).to(tl.int64) * T + token
     if leaders is not None:
@@ -164,13 +164,13 @@ def targets_kernel(
     exponent = logit * LOG2_E - shift
     tl.store(log_p + token, (exponent - tl.log2(total)) / LOG2_E, live)
     if backward is not None:
-        e, weights, scaled = backward
-        store(scaled, token, T, inputs * (tl.load(weights + token, live, 0.0) / total), D)
+        e, loss_weights, scaled = backward
+        store(scaled, token, T, inputs * (tl.load(loss_weights + token, live, 0.0) / total), D)
         tl.store(e + token.to(tl.int64) * e_pitch(V) + target, tl.exp2(exponent) - total, live)
 
 
 @triton.jit
-def scale_rows_kernel(dx, weights, totals, T, D: tl.constexpr, ROWS: tl.constexpr):
+def scale_rows_kernel(dx, loss_weights, totals, T, D: tl.constexpr, ROWS: tl.constexpr):
     token = block_rows(begin(), ROWS)
-    scale = tl.load(weights + token, token < T, 0.0) / tl.load(totals + token, token < T, 1.0)
+    scale = tl.load(loss_weights + token, token < T, 0.0) / tl.load(totals + token, token < T, 1.0)
     store(dx, token, T, load(dx, token, T, D) * scale, D)

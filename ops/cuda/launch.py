@@ -9,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from plait.ops.types import Product
+
 EARLY = True  # see `early`; a profile turns it off, lest waiting count as work
 
 
@@ -33,6 +35,11 @@ PRODUCTS = {
     "activation": (Tile(128, 256, 64, 8, 4, resident=1), Tile(128, 128, 32, 4, 5, resident=2)),
     "activation_backward": (Tile(128, 128, 64, 8, 3, registers=128),) * 2,
     "head": (Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 4, 4)),
+}
+ADAPTED_PRODUCTS = {  # an adapter's term is a second loop, which resident programs do not overlap with the first
+    "rope": Tile(128, 128, 64, 4, 3),
+    "activation": Tile(128, 128, 64, 4, 3),
+    "activation_backward": Tile(128, 128, 64, 8, 3, registers=128),
 }
 # Likewise, with heads of up to 64 channels: for sequences of up to 512 tokens, and for longer ones.
 ATTENTION = {
@@ -85,11 +92,14 @@ def programs(x: Tensor, tiles: int, resident: int) -> tuple[int]:
     return (min(tiles, resident * properties(x.device)[1] or tiles),)
 
 
-def product_tile(kernel: str, x: Tensor) -> Tile:
+def product_tile(kernel: str, product: Product) -> Tile:
     """Away from Hopper, tiles fit in the 99 KiB of shared memory that every GPU since Ampere has."""
+    x = product.x
     if x.dtype == torch.float32:
         return Tile(64, 64, 16, 4, 2)
     hopper, _ = properties(x.device)
+    if hopper and product.adapter:
+        return ADAPTED_PRODUCTS[kernel]
     return PRODUCTS[kernel][x.shape[1] % 64 > 0] if hopper else Tile(128, 128, 32, 8, 3)
 
 
@@ -107,12 +117,12 @@ def attention_tile(kernel: str, x: Tensor, length: int, size: int) -> Tile:
     return ATTENTION[kernel][length > 512] if hopper else Tile(64, 32, 0, 4, 2)
 
 
-def over_rows(kernel: str, x: Tensor, width: int) -> tuple[tuple[int], dict[str, Any]]:
-    """The grid and options of a kernel whose programs each hold ROWS whole rows of `width` channels."""
+def over_rows(kernel: str, x: Tensor, width: int, count: int = 0) -> tuple[tuple[int], dict[str, Any]]:
+    """The grid and options of a kernel whose programs each hold ROWS of x's (or `count`) rows of `width` channels."""
     values, warps, resident = ROWS[kernel]
     padded = triton.next_power_of_2(width)
     rows = max(1, values // padded)
-    grid = programs(x, triton.cdiv(len(x), rows), resident)
+    grid = programs(x, triton.cdiv(count or len(x), rows), resident)
     return grid, early(x) | {"D": width, "ROWS": rows, "num_warps": min(16, warps * max(1, padded // values))}
 
 

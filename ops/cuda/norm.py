@@ -1,100 +1,70 @@
-"""The residual sum with its RMSNorm, in one pass each way."""
+"""RMSNorm alone, on groups of channels such as heads. A tile's rows are groups, token after token."""
 
-import torch
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.ops.cuda.dropout import dropped, mask
-from plait.ops.cuda.launch import begin, begin_from_last, over_rows
-from plait.ops.cuda.rows import Halves, block_rows, load, load_vector, matrix, padded, pitch, row_sum, store
+from plait.ops.cuda.launch import begin, over_rows
+from plait.ops.cuda.residual import inverse_rms
+from plait.ops.cuda.rows import block_rows, load_vector, matrix, padded, pitch, row_sum, store
 from plait.ops.cuda.weights import Weight
-from plait.ops.interface import Dropout, Gradient, Sum
-
-
-def any_term(terms: Sum) -> Tensor:
-    """A matrix of the sum's shape."""
-    term = terms.x if terms.y is None else terms.y
-    return term.high if isinstance(term, Halves) else term
+from plait.ops.types import runs
 
 
 @triton.jit
-def load_sum(x, y, mask, token, T, D: tl.constexpr):
-    total = 0.0
-    if y is not None:
-        total = dropped(load(y, token, T, D), token, mask)
-    if x is not None:
-        total += load(x, token, T, D)
-    return total
+def groups(row, rows, FIRST: tl.constexpr, END: tl.constexpr, CHANNELS: tl.constexpr, D: tl.constexpr):
+    """The offsets of some groups in a [T, CHANNELS], and which of them exist."""
+    channel, each = tl.arange(0, padded(D))[None, :], (END - FIRST) // D
+    return (row // each).to(tl.int64) * pitch(CHANNELS) + FIRST + row % each * D + channel, (row < rows) & (channel < D)
 
 
-@triton.jit
-def inverse_rms(x, eps, D: tl.constexpr):
-    return tl.rsqrt(row_sum(x * x) * (1 / D) + eps)
+def norm(x: Tensor, gains: Sequence[Weight], eps: float) -> Tensor:
+    y = matrix(x, x.shape[1], gains[0].operand.dtype)
+    for gain, first, end in runs(gains):
+        rows = len(x) * (end - first) // len(gain.value)
+        grid, options = over_rows("plain", x, len(gain.value), rows)
+        norm_kernel[grid](x, gain.value, y, eps, rows, first, end, x.shape[1], **options)
+    y[:, end:] = x[:, end:]
+    return y
 
 
-def add_norm(terms: Sum, gain: Weight, eps: float) -> tuple[Tensor, Tensor]:
-    like, width = any_term(terms), gain.spec.shape[0]
-    total, normed = matrix(like, width, torch.float32), matrix(like, width, gain.operand.dtype)
-    grid, options = over_rows("plain", like, width)
-    add_norm_kernel[grid](terms.x, terms.y, mask(terms.dropout), gain.value, total, normed, eps, len(like), **options)
-    return total, normed
+@triton.jit(do_not_specialize=["rows"])
+def norm_kernel(
+    x, gain, y, eps, rows,
+    FIRST: tl.constexpr, END: tl.constexpr, CHANNELS: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    at, inside = groups(block_rows(begin(), ROWS), rows, FIRST, END, CHANNELS, D)
+    value = tl.load(x + at, inside, 0.0).to(tl.float32)
+    tl.store(y + at, load_vector(gain, D) * value * inverse_rms(value, eps, D), inside)
 
 
-@triton.jit(do_not_specialize=["T"])
-def add_norm_kernel(x, y, mask, gain, total, normed, eps, T, D: tl.constexpr, ROWS: tl.constexpr):
-    token = block_rows(begin_from_last(), ROWS)
-    value = load_sum(x, y, mask, token, T, D)
-    store(total, token, T, value, D)
-    store(normed, token, T, load_vector(gain, D) * value * inverse_rms(value, eps, D), D)
+def norm_backward(dy: Tensor, x: Tensor, gains: Sequence[Weight], eps: float) -> Tensor:
+    dx = matrix(x, x.shape[1])
+    for gain, first, end in runs(gains):
+        rows = len(x) * (end - first) // len(gain.value)
+        grid, options = over_rows("norm_backward", x, len(gain.value), rows)
+        parts = gain.value.new_empty(*grid, pitch(len(gain.value)))
+        norm_backward_kernel[grid](dy, x, gain.value, dx, parts, eps, rows, first, end, x.shape[1], **options)
+        with gain.summing(parts):
+            gain.add_parts(parts)
+    dx[:, end:] = dy[:, end:]
+    return dx
 
 
-def add_norm_backward(
-    dnormed: Tensor, dx: Tensor | Halves | None, x: Tensor, gain: Weight, eps: float, dropout: Dropout | None
-) -> Gradient:
-    width = x.shape[1]
-    dy = matrix(dnormed, width)
-    halved = dropout is None and dy.dtype == torch.bfloat16  # dy is then the sum's gradient, rounded
-    if halved:
-        dsum = Halves(dy, dx.low if isinstance(dx, Halves) else matrix(x, width, torch.int16))
-    else:
-        dsum = dx if isinstance(dx, Tensor) else matrix(x, width)
-    sparse = 3 * width < 2 * padded(width) <= 1024  # the tiles hold too little to keep memory busy, unless loaded ahead
-    grid, options = over_rows("sparse_norm_backward" if sparse else "norm_backward", x, width)
-    parts = x.new_empty(*grid, pitch(width))
-    add_norm_backward_kernel[grid](
-        dnormed,
-        dx,
-        x,
-        gain.value,
-        mask(dropout),
-        dsum,
-        None if halved else dy,
-        parts,
-        eps,
-        len(x),
-        3 if sparse else 1,
-        **options,
-    )
-    with gain.summing(parts):
-        gain.add_parts(parts)
-    return Gradient(dsum, dy)
-
-
-@triton.jit
-def add_norm_backward_kernel(
-    dnormed, dx, x, gain, mask, dsum, dy, dgain_parts, eps, T, STAGES: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr
-):
-    program, blocks = begin(), tl.cdiv(T, ROWS)
+@triton.jit(do_not_specialize=["rows"])
+def norm_backward_kernel(
+    dy, x, gain, dx, dgain_parts, eps, rows,
+    FIRST: tl.constexpr, END: tl.constexpr, CHANNELS: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    program = begin()
     gains, dgain = load_vector(gain, D), tl.zeros((ROWS, padded(D)), tl.float32)
-    for block in tl.range(program, blocks, tl.num_programs(0), num_stages=STAGES):
-        token = block_rows(blocks - 1 - block, ROWS)
-        dn, value = load(dnormed, token, T, D), load(x, token, T, D)
-        d = 0.0 if dx is None else load(dx, token, T, D)
-        r = tl.where(token < T, inverse_rms(value, eps, D), 0.0)
-        d += r * (gains * dn - value * (r * r * row_sum(gains * dn * value) * (1 / D)))
-        dgain += dn * value * r
-        store(dsum, token, T, d, D)
-        if dy is not None:
-            store(dy, token, T, dropped(d, token, mask), D)
+    for block in tl.range(program, tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=3):
+        row = block_rows(block, ROWS)
+        at, inside = groups(row, rows, FIRST, END, CHANNELS, D)
+        d, value = tl.load(dy + at, inside, 0.0).to(tl.float32), tl.load(x + at, inside, 0.0).to(tl.float32)
+        r = tl.where(row < rows, inverse_rms(value, eps, D), 0.0)
+        dgain += d * value * r
+        tl.store(dx + at, r * (gains * d - value * (r * r * row_sum(gains * d * value) * (1 / D))), inside)
     store(dgain_parts, block_rows(program, 1), tl.num_programs(0), tl.sum(dgain, 0, keep_dims=True), D)

@@ -1,25 +1,43 @@
 """The op interface, tied to the kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plait.ops.cuda import activations, attention, embedding, head, norm, optimizer, products, ranks, rope, router
-from plait.ops.cuda import streams as mhc
-from plait.ops.cuda.device import Device, Function, Input, memory_explained
+from plait.ops.activations import Activation
+from plait.ops.cuda import (
+    activations,
+    attention,
+    embedding,
+    head,
+    norm,
+    optimizer,
+    products,
+    ranks,
+    residual,
+    rope,
+    router,
+    streams,
+)
+from plait.ops.cuda.device import Device, Input, memory_explained
+from plait.ops.cuda.head import CHUNK_BYTES
 from plait.ops.cuda.rows import Halves, matrix, pitch
-from plait.ops.cuda.weights import Store, Weight
-from plait.ops.interface import Dropout, Gradient, Heads, Layout, Ops, Precision, Slot, Spec, Sum
+from plait.ops.cuda.weights import Weight, allocate
+from plait.ops.interface import Ops
+from plait.ops.types import Dropout, Function, Gradient, Heads, Layout, Precision, Product, Slot, Spec, Sum
 
 
 class CudaOps(Ops):
     device = "cuda"
+    own_memory = True
 
     def __init__(self, hardware: Device, precision: Precision) -> None:
         self.hardware, self.precision = hardware, precision
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self.copy_bytes = 2 * (precision == "bf16")
 
     def describe(self) -> str:
         return self.hardware.describe()
@@ -30,26 +48,32 @@ class CudaOps(Ops):
     def peak_memory(self) -> int:
         return self.hardware.peak_memory()
 
+    def working_bytes(self, tokens: int, head: tuple[int, int], largest: tuple[int, ...], trains: bool) -> int:
+        """The gradients that the side streams have yet to read count too."""
+        return (
+            min(tokens * head[0] * self.dtype.itemsize, CHUNK_BYTES) + 3 * tokens * max(largest) * self.dtype.itemsize
+        )
+
     def input(self, array: np.ndarray) -> Tensor:
         return self.hardware.input(array)
 
-    def activation(self, array: np.ndarray, exact: bool) -> Tensor:
+    def activation(self, array: np.ndarray, fp32: bool) -> Tensor:
         values = self.input(array.T.astype(np.float32))
-        return matrix(values, len(array), torch.float32 if exact else self.dtype).copy_(values)
+        return matrix(values, len(array), torch.float32 if fp32 else self.dtype).copy_(values)
 
     def numpy(self, tensor: Tensor | Halves) -> np.ndarray:
         if isinstance(tensor, Halves):
-            tensor = mhc.spread(Sum(tensor, None), 1)
-        self.hardware.catch_up()
+            tensor = self.add(Sum(tensor, None))
+        self.hardware.wait_for_router()
         array = (tensor.float() if tensor.is_floating_point() else tensor).to("cpu", copy=True).numpy()
         return array if isinstance(tensor, Input) else array.T
 
-    def capture(self, function: Function) -> Function:
+    def record(self, function: Function) -> Function:
         return self.hardware.capture(function)
 
-    def allocate(self, specs: Sequence[Spec], trainable: bool) -> list[Weight]:
+    def allocate(self, specs: Sequence[Spec]) -> list[Weight]:
         with memory_explained():
-            return Store(self.hardware, specs, trainable, self.dtype).weights
+            return allocate(self.hardware, specs, self.dtype)
 
     def read(self, weight: Weight, slot: Slot = "value") -> np.ndarray:
         return weight.read(slot)
@@ -57,42 +81,47 @@ class CudaOps(Ops):
     def write(self, weight: Weight, array: np.ndarray, slot: Slot = "value") -> None:
         weight.write(array, slot)
 
-    def places(self, layout: Layout) -> Layout:
-        """The kernels work out angles and masks for themselves."""
-        return layout
+    def positions(self, layout: Layout, heads: Heads) -> rope.Positions:
+        return rope.positions(layout, heads, self.hardware.place)
 
     def cache(self, batch: int, capacity: int, heads: Heads) -> Tensor:
         with memory_explained():
             shape = (batch, capacity, 2 * heads.kv, pitch(heads.size))
             return torch.zeros(shape, dtype=self.dtype, device=self.hardware.place)
 
-    def spread_backward(self, dstreams: Tensor, streams: int, dropout: Dropout | None) -> Gradient:
-        dy = matrix(dstreams, dstreams.shape[1] // streams, self.dtype)
-        return Gradient(mhc.add_streams(dstreams, streams, 1.0, dy, dropout), dy)
+    def add_backward(self, d: Tensor, copies: int = 1, scale: float = 1.0, dropout: Dropout | None = None) -> Gradient:
+        return residual.add_backward(d, copies, scale, dropout, self.dtype)
 
-    def mean(self, streams: Tensor, count: int) -> Tensor:
-        return mhc.add_streams(streams, count, 1 / count)
+    def multiply_activate(self, product: Product, activation: Activation, keep: bool) -> tuple[Tensor, Any]:
+        if activation.formula in activations.FUSED and not product.bias:
+            return activations.multiply_activate(product, activation, keep)
+        return super().multiply_activate(product, activation, keep)
 
-    def mean_backward(self, dx: Tensor, count: int) -> Tensor:
-        return mhc.spread(Sum(dx, None), count, 1 / count)
+    def multiply_activate_backward(self, dy: Product, y: Tensor, saved: Any, activation: Activation) -> Tensor:
+        if isinstance(saved, activations.Gate):
+            return activations.multiply_activate_backward(dy, y, saved, activation)
+        return super().multiply_activate_backward(dy, y, saved, activation)
 
     embed = staticmethod(embedding.embed)
     embed_backward = staticmethod(embedding.embed_backward)
-    add_norm = staticmethod(norm.add_norm)
-    add_norm_backward = staticmethod(norm.add_norm_backward)
-    linear = staticmethod(products.linear)
-    linear_backward = staticmethod(products.linear_backward)
-    linear_activation = staticmethod(activations.linear_activation)
-    activation_backward = staticmethod(activations.activation_backward)
-    linear_rope = staticmethod(rope.linear_rope)
+    add = staticmethod(residual.add)
+    add_norm = staticmethod(residual.add_norm)
+    add_norm_backward = staticmethod(residual.add_norm_backward)
+    norm_backward = staticmethod(norm.norm_backward)
+    norm = staticmethod(norm.norm)
+    multiply = staticmethod(products.multiply)
+    add_gradient = staticmethod(products.add_gradient)
+    activate = staticmethod(activations.activate)
+    activate_backward = staticmethod(activations.activate_backward)
+    rotate = staticmethod(rope.rotate)
+    multiply_rotate = staticmethod(rope.multiply_rotate)
     attention_backward = staticmethod(attention.attention_backward)
     attention = staticmethod(attention.attention)
-    spread = staticmethod(mhc.spread)
     route = staticmethod(router.route)
     route_backward = staticmethod(router.route_backward)
-    merge = staticmethod(mhc.merge)
-    merge_backward = staticmethod(mhc.merge_backward)
-    pick = staticmethod(head.pick)
+    merge = staticmethod(streams.merge)
+    merge_backward = staticmethod(streams.merge_backward)
+    pick = staticmethod(embedding.pick)
     logits = staticmethod(head.logits)
     score = staticmethod(head.score)
     cross_entropy = staticmethod(head.cross_entropy)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.ops.cuda.weights import BLOCK, Weight, stored_shape
-from plait.ops.interface import NEWTON_SCHULZ, AdamW, Muon
+from plait.ops.types import NEWTON_SCHULZ, AdamW, Muon
 
 SIZE = tl.constexpr(BLOCK)
 

@@ -8,34 +8,69 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from plait.ops.cuda.launch import properties
+from plait.ops.cuda.launch import Tile, properties
 from plait.ops.cuda.rows import matrix
 from plait.ops.cuda.weights import Weight
+from plait.ops.types import Product
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
+def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     """a·b into `out`, which may be fp32 when the operands are not."""
     if a.dtype == out.dtype:
         return torch.addmm(out, a, b, beta=int(add), out=out)
     if not out.is_cuda:  # only cuBLAS mixes precisions
-        return product(a.float(), b.float(), out, add)
+        return matmul(a.float(), b.float(), out, add)
     return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
 
 
-def linear(weight: Weight, x: Tensor) -> Tensor:
-    return product(x, weight.operand.T, matrix(x, weight.spec.shape[0]))
+def factors(product: Product) -> list[tuple[Tensor, Tensor]]:
+    """Each term's [T, I] and [O, I]."""
+    pairs = [(product.x, product.weight), (product.low, product.adapter)]
+    return [(x, weight.operand.T if product.transposed else weight.operand) for x, weight in pairs if weight]
 
 
-def linear_backward(weight: Weight, dy: Tensor, x: Tensor) -> Tensor:
-    dx = product(dy, weight.operand, matrix(x, x.shape[1]))
-    add_outer_products(weight, dy, x)  # second, so that it runs beside the norm or the attention that follows
-    return dx
+def multiply(product: Product) -> Tensor:
+    y = matrix(product.x, product.weight.spec.shape[product.transposed])
+    if product.bias:
+        y.copy_(product.bias.value)
+    for number, (x, w) in enumerate(factors(product)):
+        matmul(x, w.T, y, add=bool(number or product.bias))
+    product.weight.store.device.flush()
+    return y
 
 
-def add_outer_products(weight: Weight, dy: Tensor, x: Tensor, heavy: bool = True) -> None:
+def add_gradient(weight: Weight, dy: Tensor, x: Tensor | None) -> None:
+    if weight.spec.trains:
+        weight.store.device.deferred.append(lambda: add_outer_products(weight, dy, x))
+
+
+def add_outer_products(weight: Weight, dy: Tensor, x: Tensor | None, heavy: bool = True) -> None:
     """The gradient gains dyᵀ·x, summed and stored in fp32."""
     with weight.summing(dy, x, heavy=heavy):
-        product(dy.T, x, weight.padded("gradient")[: dy.shape[1]], add=not weight.is_first_term())
+        gradient, add = weight.padded("gradient"), not weight.is_first_term()
+        if x is None:
+            matmul(dy.new_ones(1, len(dy)), dy, gradient, add)
+        elif weight.spec.blocks:
+            for rows, columns in weight.spec.diagonal():
+                matmul(dy[:, rows].T, x[:, columns], gradient[rows, columns], add)
+        else:
+            matmul(dy.T, x, gradient[: dy.shape[1]], add)
+
+
+def tiled_factors(product: Product, tile: Tile, parts: int = 1) -> list[Any]:
+    """x, the weight, low and the adapter, for `tile_product`. A tile's columns come from `parts` parts of the rows."""
+    found: list[Any] = []
+    for x, w in factors(product):
+        if product.transposed:
+            right = tiled(w.T, tile.k, tile.n)
+        else:
+            right = tiled(w.unflatten(0, (parts, -1)), parts, tile.n // parts, tile.k)
+        found += [tiled(x, tile.m, tile.k), right]
+    return found + [None] * (4 - len(found))
+
+
+def depths(product: Product) -> tuple[int, int]:
+    return product.x.shape[1], product.low.shape[1] if product.low is not None else 0
 
 
 def tiled(x: Tensor, *block: int) -> Any:
@@ -74,11 +109,21 @@ def corner(tile, COLUMNS: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
 
 
 @triton.jit
-def tile_product(x, weight, row, column, INPUTS: tl.constexpr):
-    """One tile of x·weightᵀ."""
-    M: tl.constexpr = x.block_shape[0]
-    N: tl.constexpr = weight.block_shape[0]
-    total = tl.zeros((M, N), tl.float32)
-    for k in range(0, INPUTS, x.block_shape[1]):
-        total = dot(x.load([row, k]), weight.load([column, k]).T, total)
+def add_product(total, x, weight, row, column, INPUTS: tl.constexpr):
+    """total plus one tile of x times a weight that `tiled_factors` has cut."""
+    K: tl.constexpr = x.block_shape[1]
+    for k in range(0, INPUTS, K):
+        if len(weight.block_shape) == 2:
+            w = weight.load([k, column])
+        else:
+            w = weight.load([0, column, k]).reshape(total.shape[1], K).T
+        total = dot(x.load([row, k]), w, total)
+    return total
+
+
+@triton.jit
+def tile_product(x, weight, low, adapter, row, column, N: tl.constexpr, INPUTS: tl.constexpr, RANK: tl.constexpr):
+    total = add_product(tl.zeros((x.block_shape[0], N), tl.float32), x, weight, row, column, INPUTS)
+    if RANK:
+        total = add_product(total, open_blocks(low), open_blocks(adapter), row, column, RANK)
     return total

@@ -13,7 +13,7 @@ from plait.ops.cuda.rows import INTERPRETED, block_rows, matrix, padded, pitch, 
 from plait.ops.cuda.sinkhorn import post_and_mix
 from plait.ops.cuda.streams import Routed, load_coefficient, store_coefficient
 from plait.ops.cuda.weights import Weight
-from plait.ops.interface import ROUTER_EPS, Router, Routing
+from plait.ops.types import ROUTER_EPS, Router, Routing
 
 EPS = tl.constexpr(ROUTER_EPS)
 RUN, CHANNELS = 512, 64  # of the streams, in one program's share of the weight's gradient
@@ -71,7 +71,7 @@ def route(streams: Tensor, router: Router, gain: Weight, eps: float) -> tuple[Te
         streams, router.weight.value, router.bias.value, gain.value, normed, scales, logits, coefficients,
         float(router.pre_scale), eps, len(streams), **options,
     )  # fmt: skip
-    with gain.store.device.meanwhile():
+    with gain.store.device.router_stream():
         post_and_mix(logits, coefficients, router)
     return normed, Routing(coefficients, Routed(logits, scales, router))
 
@@ -121,7 +121,7 @@ def route_backward(
     eps: float,
 ) -> Tensor:
     (count, width), n, (logits, scales, _), dlogits = dnormed.shape, router.streams, routing.saved, dcoefficients
-    gain.store.device.catch_up()
+    gain.store.device.wait_for_router()
     grid, options = over_pieces("route_backward", streams, width, n)
     dgain = streams.new_empty(*grid, pitch(width))
     route_backward_kernel[grid](

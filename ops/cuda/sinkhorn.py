@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.ops.cuda.rows import padded, pitch
-from plait.ops.interface import Router
+from plait.ops.types import Router
 
 TOKENS = 32
 

@@ -1,18 +1,16 @@
-"""mHC outside the router: entering the streams, mixing them, and leaving. A tile holds whole rows of each stream."""
+"""mHC outside the router: mixing the streams. A tile holds whole rows of each stream."""
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from plait.ops.cuda.dropout import dropped, mask
 from plait.ops.cuda.launch import begin, begin_from_last, over_rows
-from plait.ops.cuda.norm import any_term, load_sum
 from plait.ops.cuda.rows import block_rows, load, matrix, pitch, row_sum, store
 from plait.ops.cuda.sinkhorn import post_and_mix_backward
-from plait.ops.interface import Dropout, Router, Routing, Sum
+from plait.ops.types import Dropout, Router, Routing
 
 
 class Routed(NamedTuple):
@@ -42,48 +40,12 @@ def store_coefficient(coefficients, token, T, k, value, N: tl.constexpr):
     tl.store(coefficients + token * pitch(N * (N + 2)) + k, value, token < T)
 
 
-def spread(terms: Sum, streams: int, scale: float = 1.0) -> Tensor:
-    like = any_term(terms)
-    result = matrix(like, streams * like.shape[1], torch.float32)
-    grid, options = over_rows("plain", like, like.shape[1])
-    spread_kernel[grid](terms.x, terms.y, mask(terms.dropout), result, scale, len(like), streams, **options)
-    return result
-
-
-@triton.jit(do_not_specialize=["T"])
-def spread_kernel(x, y, mask, streams, scale, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
-    token = block_rows(begin(), ROWS)
-    value = load_sum(x, y, mask, token, T, D) * scale
-    for s in tl.static_range(N):
-        store(streams, token, T, value, D, s, N)
-
-
-def add_streams(
-    streams: Tensor, count: int, scale: float, y: Tensor | None = None, dropout: Dropout | None = None
-) -> Tensor:
-    """Their scaled sum. If y is given, it receives the sum after dropout."""
-    x = matrix(streams, streams.shape[1] // count)
-    grid, options = over_rows("plain", x, x.shape[1])
-    add_streams_kernel[grid](streams, x, y, mask(dropout), scale, len(x), count, **options)
-    return x
-
-
-@triton.jit(do_not_specialize=["T"])
-def add_streams_kernel(streams, x, y, mask, scale, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
-    token, total = block_rows(begin(), ROWS), 0.0
-    for s in tl.static_range(N):
-        total += load(streams, token, T, D, s, N) * scale
-    store(x, token, T, total, D)
-    if y is not None:
-        store(y, token, T, dropped(total, token, mask), D)
-
-
 def count_streams(streams: Tensor, y: Tensor) -> int:
     return streams.shape[1] // y.shape[1]
 
 
 def merge(streams: Tensor, y: Tensor, routing: Routing, dropout: Dropout | None) -> Tensor:
-    routing.saved.router.weight.store.device.catch_up()
+    routing.saved.router.weight.store.device.wait_for_router()
     merged = matrix(streams, streams.shape[1])
     grid, options = over_rows("merge", y, y.shape[1])
     merge_kernel[grid](
@@ -116,7 +78,7 @@ def merge_backward(
         len(y), count_streams(streams, y), **options,
     )  # fmt: skip
     logits, _, router = routing.saved
-    with router.weight.store.device.meanwhile():
+    with router.weight.store.device.router_stream():
         post_and_mix_backward(dcoefficients, logits, router)
     return dy, dcoefficients
 

@@ -1,18 +1,21 @@
 """Weights as views into flat buffers, so that one kernel can update them all."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate
+from typing import get_args
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from ml_dtypes import bfloat16
 from torch import Tensor
 
 from plait.ops.cuda.device import Device
 from plait.ops.cuda.rows import pitch
-from plait.ops.interface import Slot, Spec
+from plait.ops.types import Slot, Spec
 
 BLOCK = 2048  # each weight fills whole blocks, and its padding stays zero
 
@@ -22,14 +25,15 @@ def stored_shape(spec: Spec) -> tuple[int, int]:
 
 
 class Store:
-    """One allocation for each slot, and `operand`: the values in the precision of the products."""
+    """Weights that are held alike: an allocation for each slot, and `operand`, the values in the compute type."""
 
-    def __init__(self, device: Device, specs: Sequence[Spec], trainable: bool, dtype: torch.dtype) -> None:
-        self.device = device
+    def __init__(self, device: Device, specs: Sequence[Spec], dtype: torch.dtype) -> None:
+        self.device, like = device, specs[0]
         sizes = [triton.cdiv(rows * columns, BLOCK) * BLOCK for rows, columns in map(stored_shape, specs)]
         ends = list(accumulate(sizes, initial=0))
-        slots = ("value", "gradient", "mean", "variance") if trainable else ("value",)
-        self.flat = {slot: torch.zeros(ends[-1], device=device.place) for slot in slots}
+        slots = get_args(Slot) if like.trains else ("value",)
+        stored = dtype if like.storage == "bf16" else torch.float32
+        self.flat = {slot: torch.zeros(ends[-1], dtype=stored, device=device.place) for slot in slots}
         self.flat["operand"] = self.flat["value"].to(dtype)
         self.weights = [Weight(self, *each) for each in zip(specs, ends, ends[1:], strict=False)]
         self.tables: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
@@ -43,6 +47,14 @@ class Store:
             traits = traits.repeat([len(each) for each in numbers], 0)
             self.tables[key] = self.device.input(np.concatenate(numbers)), self.device.input(traits)
         return self.tables[key]
+
+
+def allocate(device: Device, specs: Sequence[Spec], dtype: torch.dtype) -> list["Weight"]:
+    groups: defaultdict[tuple[bool, str], list[Spec]] = defaultdict(list)
+    for spec in specs:
+        groups[spec.trains, spec.storage].append(spec)
+    weights = {weight.spec: weight for group in groups.values() for weight in Store(device, group, dtype).weights}
+    return [weights[spec] for spec in specs]
 
 
 class Weight:
@@ -60,17 +72,21 @@ class Weight:
 
     def read(self, slot: Slot) -> np.ndarray:
         self.store.device.settle()
-        return self.view(slot).contiguous().cpu().numpy()
+        return self.view(slot).float().contiguous().cpu().numpy()
 
     def write(self, array: np.ndarray, slot: Slot) -> None:
         self.store.device.settle()
-        self.view(slot).copy_(torch.from_numpy(np.require(array, np.float32, ["C", "W"])))
+        array = np.require(array, requirements=["C", "W"])
+        halves = array.dtype == bfloat16
+        self.view(slot).copy_(
+            torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if halves else torch.from_numpy(array)
+        )
         if slot == "value":
             self.operand.copy_(self.value)
 
     def summing(self, *reads: Tensor, heavy: bool = False) -> AbstractContextManager[None]:
         """Everything that adds to the gradient goes in here, off the path that the next layer waits for."""
-        return self.store.device.aside(self, reads, heavy)
+        return self.store.device.gradient_stream(self, reads, heavy)
 
     def is_first_term(self) -> bool:
         """Whether the caller, which is `summing`, must overwrite the gradient and not add to it."""
@@ -78,6 +94,8 @@ class Weight:
 
     def add_parts(self, parts: Tensor) -> None:
         """Adds fp32 [parts, ...], each laid out like the gradient, in a fixed order."""
+        if not self.spec.trains:
+            return
         count, size = len(parts), parts.stride(0)
         gradient = self.padded("gradient")
         add_parts_kernel[(triton.cdiv(size, 32),)](

@@ -21,9 +21,9 @@ def create(precision: str, threads: int | None) -> Ops:
 
     import mlx.core as mx
 
-    from plait.ops.metal.device import Metal
+    from plait.ops.metal.operations import MetalOps
 
     if not (on_cpu or mx.metal.is_available()):
         raise unavailable("metal", "MLX finds no GPU, as happens in some virtual machines")
     mx.set_default_device(mx.Device(mx.cpu if on_cpu else mx.gpu))
-    return Metal("fp32" if precision == "fp32" or (precision == "auto" and on_cpu) else "bf16")
+    return MetalOps("fp32" if precision == "fp32" or (precision == "auto" and on_cpu) else "bf16")

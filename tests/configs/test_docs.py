@@ -9,7 +9,6 @@ from plait.configs.keys import shown_default
 from plait.configs.loader import presets, summary
 from plait.configs.options import ChatOptions, EvalOptions, SampleOptions, Sampling
 from plait.configs.schema import Config, Hardware, YamlOnly
-from plait.configs.yaml_file import SECTIONS
 from tests.cli import ROOT
 
 

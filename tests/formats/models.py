@@ -10,10 +10,10 @@ from plait.data import sentencepiece, trained
 from plait.data.vocabulary import Vocabulary
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.loading import load_weights
-from plait.model.parameters import shapes
-from plait.model.transformer import Pass, attention_heads, head
+from plait.model.table import table
+from plait.model.transformer import Pass
 from plait.ops.devices import open_device
-from plait.ops.interface import Layout
+from plait.ops.types import Layout
 from tests.cli import ROOT
 
 TEXT = lzma.decompress((ROOT / "data/corpora/austen.txt.xz").read_bytes()).decode()[:40_000]
@@ -59,7 +59,7 @@ def random_model(tokenizer="bpe", compact=False, spare_rows=0, **keys):
     random = np.random.default_rng(0)
     tensors = {
         name: random.normal(len(shape) == 1, 0.3 if len(shape) == 1 else shape[1] ** -0.5, shape).astype(np.float32)
-        for name, shape in shapes(config.model, vocabulary.rows).items()
+        for name, shape in ((name, each.shape) for name, each in table(config.model, vocabulary.rows).items())
     }
     return Checkpoint(config, tokenizer, vocabulary, lambda name, slot: tensors[name])
 
@@ -71,9 +71,9 @@ def cpu():
 def forward(weights, rows):
     """The logits [S, rows] of one sequence, and the pass that made them."""
     ops = weights.ops
-    run = Pass(weights, Layout(1, len(rows), attention_heads(weights.config)))
+    run = Pass(weights, Layout(1, len(rows)))
     x, _ = run.forward(ops.input(np.array([rows], np.int32)))
-    return ops.numpy(ops.logits(head(weights), x)).T, run
+    return ops.numpy(ops.logits(weights.head, x)).T, run
 
 
 def logits(checkpoint, ids):

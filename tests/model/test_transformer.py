@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from autograd import make_vjp
 
-from plait.configs.schema import ModelConfig
-from plait.model.parameters import PROJECTIONS, Parameters
-from plait.model.transformer import Pass, attention_heads, depth, head
-from plait.ops.interface import AdamW, Layout, Muon
+from plait.configs.schema import LoraConfig, ModelConfig
+from plait.model.parameters import NO_ADAPTER, Parameters
+from plait.model.rope import attention_heads
+from plait.model.table import depth
+from plait.model.transformer import Pass
 from plait.ops.philox import dropout_counter
+from plait.ops.types import AdamW, Layout, Muon
 from tests import reference
 from tests.ops.harness import (  # noqa: F401
     LARGE,
@@ -35,6 +37,11 @@ MODELS = {
     "2 streams": {"mhc": {"streams": 2}},
     "3 streams in a range": {"layers": 3, "mhc": {"streams": 3, "layers": (1, 2), "iters": 3, "pre_scale": 0.5}},
     "4 streams": {"layers": 1, "mhc": {"streams": 4}},
+    "qwen": {"qkv_bias": True, "head_size": 14, "rope_scaling": {"factor": 8, "original_context": 100}},
+    "gemma": {
+        **{"activation": "geglu", "qk_norm": True, "post_norm": True, "embedding_scale": 7.7, "score_scale": 0.2},
+        **{"window": 6, "full_layers": [1], "window_rope_theta": 30.0, "rope_scaling": {"factor": 2}},
+    },
     "everything": {"dropout": 0.2, "hidden": 21, "mhc": {"streams": 2, "layers": (0, 1), "loops": 2}},
 }
 if LARGE:
@@ -46,10 +53,11 @@ def configure(name, **changes):
     return ModelConfig(**small | MODELS[name] | changes)
 
 
-def random_model(rig, config, trainable=True):
+def random_model(rig, config, trainable=True, lora=NO_ADAPTER):
     """The weights on the back end and in float64. Gains are not 1, and routers are not 0."""
-    weights, values = Parameters(rig.ops, config, ROWS, trainable), {}
-    for name, shape in weights.shapes.items():
+    weights, values = Parameters(rig.ops, config, ROWS, trainable, lora=lora), {}
+    for name, parameter in weights.table.items():
+        shape = parameter.shape
         scale = 0.5 * shape[1] ** -0.5 if len(shape) == 2 else 0.3
         values[name] = rig.rounded(rig.normal(*shape, scale=scale, mean=name.endswith("norm")))
         weights.write(name, values[name])
@@ -67,10 +75,10 @@ def random_batch(rig, config, step=1, segments=True, batch=3):
 def backward(weights, tokens, targets, counted, starts, counter, fresh=True, recompute=False, batch=3):
     ops, config = weights.ops, weights.config
     if fresh:
-        ops.zero_gradients(list(weights.values()))
-    layout = Layout(batch, config.seq_len, attention_heads(config), starts)
+        ops.zero_gradients(weights.trained)
+    layout = Layout(batch, config.seq_len, starts)
     x, back = Pass(weights, layout, training=True, recompute=recompute, counter=counter).forward(tokens)
-    log_p, dx = ops.cross_entropy(head(weights), x, targets, counted, SHARED)
+    log_p, dx = ops.cross_entropy(weights.head, x, targets, counted, SHARED)
     back(dx)
     return (log_p,)
 
@@ -80,10 +88,11 @@ def direct(ops, function):
     return lambda *arrays: function(*(None if array is None else ops.input(array) for array in arrays))
 
 
-def expected_backward(values, config, tokens, targets, counted, starts, counter):
+def expected_backward(values, config, tokens, targets, counted, starts, counter, adapter_scale=1.0):
     def scores(values):
         masks = (dropout_factors(config.dropout, site, counter, (config.dim, tokens.size)) for site in count())
-        return reference.log_probabilities(reference.model(values, config, tokens, starts, masks), targets, SHARED)
+        logits = reference.model(values, config, tokens, starts, masks, adapter_scale)
+        return reference.log_probabilities(logits, targets, SHARED)
 
     pull_back, log_p = make_vjp(scores)(values)
     return log_p, pull_back(-counted.ravel().astype(np.float64))
@@ -92,9 +101,9 @@ def expected_backward(values, config, tokens, targets, counted, starts, counter)
 def assert_gradients(weights, expected):
     """One router's gradient is a few sums that nearly cancel, so in bf16 the routers are judged together."""
     precision = weights.ops.precision
-    found = {name: weights.read(name, "gradient") for name in weights}
-    pooled = [name for name in weights if precision == "bf16" and ".router." in name]
-    for name in (name for name in weights if name not in pooled):
+    found = {name: weights.read(name, "gradient") for name in weights if weights[name].spec.trains}
+    pooled = [name for name in found if precision == "bf16" and ".router." in name]
+    for name in (name for name in found if name not in pooled):
         assert_close(found[name], expected[name], TOLERANCE[precision], name)
     if pooled:
         routers = (np.concatenate([arrays[name].ravel() for name in pooled]) for arrays in (found, expected))
@@ -113,6 +122,18 @@ def test_value_and_gradient(rig, ops, name):
     expected, gradients = expected_backward(values, config, *batch)
     rig.close(log_p, expected, "log-probabilities", TOLERANCE[ops.precision])
     assert_gradients(weights, gradients)
+
+
+@pytest.mark.parametrize("name, rank", [("qwen", 3), ("gemma", 8), ("gelu odd hidden", 1), ("everything", 5)])
+def test_value_and_gradient_with_adapters(rig, ops, name, rank):
+    config = configure(name)
+    (weights, values), batch = random_model(rig, config, lora=LoraConfig(rank=rank, alpha=1)), random_batch(rig, config)
+    (log_p,) = direct(ops, partial(backward, weights))(*batch)
+    expected, gradients = expected_backward(values, config, *batch, 1 / rank)
+    rig.close(log_p, expected, "log-probabilities", TOLERANCE[ops.precision])
+    assert_gradients(weights, gradients)
+    norm = np.sqrt(sum(np.sum(gradients[weight.spec.name] ** 2) for weight in weights.trained))
+    rig.close(ops.gradient_norm(weights.trained), np.array([norm]), "norm", TOLERANCE[ops.precision])
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)
@@ -153,7 +174,7 @@ def test_recomputing_changes_no_bit(rig, ops, name):
 def train_step(weights, optimizer, rates, *batch):
     ops, everything = weights.ops, list(weights.values())
     (log_p,), norm = backward(weights, *batch), ops.gradient_norm(everything)
-    matrices = [name for name in weights if optimizer == "muon" and name.endswith(PROJECTIONS)]
+    matrices = [name for name in weights if optimizer == "muon" and weights.table[name].projection]
     if matrices:
         ops.muon([weights[name] for name in matrices], norm, rates, Muon(0.95, 5, 0.1, 0.5))
     ops.adamw(
@@ -183,9 +204,9 @@ def test_replayed_steps_equal_direct_ones_bit_for_bit(rig, ops, name, optimizer)
 
 
 def logits(weights, shape, tokens, past=None, caches=(), capacity=0):
-    layout = Layout(*shape, attention_heads(weights.config), past=past, capacity=capacity)
+    layout = Layout(*shape, past=past, capacity=capacity)
     x, _ = Pass(weights, layout, caches=caches).forward(tokens)
-    return (weights.ops.logits(head(weights), x),)
+    return (weights.ops.logits(weights.head, x),)
 
 
 @pytest.mark.parametrize("streams", [2, 3, 4])
@@ -199,7 +220,7 @@ def test_streams_start_as_the_plain_model(rig, ops, streams):
 
 
 @pytest.mark.parametrize("batch", [1, 3])
-@pytest.mark.parametrize("name", ["untied geglu", "everything"])
+@pytest.mark.parametrize("name", ["untied geglu", "gemma", "everything"])
 def test_cached_decoding_gives_the_full_passs_logits(rig, ops, name, batch):
     """The reference has no dropout here, and so neither may a pass without a counter."""
     config, chunks = configure(name), [1, 1, 5, 64, 1, 5, 1]
@@ -210,9 +231,21 @@ def test_cached_decoding_gives_the_full_passs_logits(rig, ops, name, batch):
     caches = [ops.cache(batch, sum(chunks), attention_heads(config)) for _ in range(depth(config))]
     runs = {n: ops.capture(partial(logits, weights, (batch, n), caches=caches, capacity=sum(chunks))) for n in chunks}
     for past, n in zip(np.cumsum([0, *chunks[:-1]]), chunks, strict=True):
-        (found,) = runs[n](tokens[:, past : past + n].copy(), np.int32([past]))
+        (found,) = runs[n](tokens[:, past : past + n].copy(), np.int32([past] * batch))
         wanted = expected.reshape(ROWS, batch, -1)[:, :, past : past + n].reshape(ROWS, -1)
         rig.close(found, wanted, f"{n} after {past}", tolerance)
+
+
+@pytest.mark.parametrize("batch, length", [(1, 1), (1, 23), (3, 70)])
+def test_fp32_reads_a_model_that_is_held_in_bf16_exactly(batch, length):
+    rig, config = Rig("cpu", "fp32"), configure("qwen")
+    weights = Parameters(rig.ops, config, ROWS, trainable=False, storage="bf16")
+    weights.initialise(SEED)
+    assert weights.head.value.kind == "bf16"
+    values, tokens = {name: weights.read(name).astype(float) for name in weights}, rig.ids(ROWS, batch, length)
+    caches = [rig.ops.cache(batch, length, attention_heads(config)) for _ in range(depth(config))]
+    (found,) = logits(weights, tokens.shape, *map(rig.ops.input, (tokens, np.zeros(batch, np.int32))), caches, length)
+    rig.close(found, reference.model(values, config, tokens))
 
 
 def test_packed_records_score_as_they_would_alone(rig, ops):

@@ -5,7 +5,7 @@ with PLAIT_TEST_LARGE=1.
 """
 
 import os
-from functools import cache
+from functools import cache, partial
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +14,8 @@ from autograd import make_vjp
 
 from plait.ops import philox
 from plait.ops.devices import has_gpu, open_device
-from plait.ops.interface import Dropout, Spec
+from plait.ops.interface import Ops
+from plait.ops.types import Dropout, Heads, Spec
 
 DEVICES = os.environ.get("PLAIT_TEST_DEVICES", "cpu,metal").split(",")
 LARGE = os.environ.get("PLAIT_TEST_LARGE", str(int(any(has_gpu(d) for d in DEVICES if d != "cpu")))) == "1"
@@ -26,7 +27,7 @@ SEED = 0x0123456789ABCDEF  # both words of the key matter
 if not has_gpu("metal"):
     os.environ["PLAIT_METAL_ON_CPU"] = "1"
 
-opened = cache(open_device)
+opened = cache(open_device)  # a GPU is slow to open
 every_thread_count = pytest.mark.parametrize(
     "device, threads", [(device, n) for device in DEVICES for n in ((1, 2, 3) if device == "cpu" else (None,))]
 )
@@ -48,6 +49,22 @@ def assert_close(actual, expected, tolerance, name="value"):
     assert error[worst] <= 4 * tolerance * np.abs(expected).max(), message
 
 
+def heads_of(query, kv, size, theta=1e4, scale=None, window=None):
+    frequencies = tuple((theta ** -(np.arange(0, size, 2) / size)).tolist())
+    return Heads(query, kv, size, frequencies, scale or size**-0.5, window)
+
+
+class Unfused:
+    """A back end's primitives under the default composition of each fused op."""
+
+    def __init__(self, ops):
+        self.ops = ops
+
+    def __getattr__(self, name):
+        composed = name in ("add_norm", "add_norm_backward") or name.startswith("multiply_")
+        return partial(getattr(Ops, name), self) if composed else getattr(self.ops, name)
+
+
 def dropout_factors(p, site, counter, shape):
     return philox.dropout_keeps(p, site, counter, *shape) / (1 - p)
 
@@ -56,7 +73,8 @@ class Rig:
     """Makes random tensors on one back end, remembers their values, and checks what ops make of them."""
 
     def __init__(self, device, precision, threads=None):
-        self.ops, self.tolerance = opened(device, precision, threads), TOLERANCE[precision]
+        self.ops = (open_device if device == "cpu" else opened)(device, precision, threads)
+        self.tolerance = TOLERANCE[precision]
         self.random = np.random.default_rng(0)
         self.made = {}
 
@@ -72,22 +90,25 @@ class Rig:
         begins[0, 1:2], begins[0, 2 : 2 * length // 3] = True, False
         return np.maximum.accumulate(begins * np.arange(length), axis=1).astype(np.int32)
 
-    def exact(self, array):
-        return self._remember(self.ops.activation(array.astype(np.float32), exact=True), array.astype(np.float32))
+    def fp32(self, array):
+        return self._remember(self.ops.activation(array.astype(np.float32), fp32=True), array.astype(np.float32))
 
     def rounded(self, array):
         """To values that an operand holds exactly."""
         return array.astype(ml_dtypes.bfloat16 if self.ops.precision == "bf16" else np.float32).astype(np.float32)
 
     def operand(self, array):
-        return self._remember(self.ops.activation(self.rounded(array), exact=False), self.rounded(array))
+        return self._remember(self.ops.activation(self.rounded(array), fp32=False), self.rounded(array))
 
-    def weight(self, array, trainable=True):
+    def weight(self, array, trainable=True, blocks=(), storage=None):
         """Its gradient starts as NaN, which `zero_gradients` must make harmless."""
-        (weight,) = self.ops.allocate([Spec(f"weight{len(self.made)}", array.shape, array.ndim == 2)], trainable)
+        matrix = array.ndim == 2
+        storage = storage or (self.ops.precision if matrix and not trainable else "fp32")
+        spec = Spec(f"weight{len(self.made)}", array.shape, trainable, storage, decay=matrix, blocks=blocks)
+        (weight,) = self.ops.allocate([spec])
         self.ops.write(weight, array)
         if trainable:
-            self.ops.write(weight, np.full_like(array, np.nan), "gradient")
+            self.ops.write(weight, np.where((array == 0) & bool(blocks), 0, np.float32(np.nan)), "gradient")
             self.ops.zero_gradients([weight])
         return self._remember(weight, array)
 
@@ -139,7 +160,10 @@ def every_back_end(request):
 
 @pytest.fixture
 def guarded_buffers(monkeypatch):
-    """numba checks no bounds on pointers. So the CPU's buffers lie between NaNs, which must be there afterwards."""
+    """numba checks no bounds on pointers. So the CPU's buffers lie between NaNs, which must be there afterwards.
+
+    That goes for the arena and for the threads' scratch memory too, which each test gets afresh.
+    """
     from plait.ops.cpu import tensors
 
     aligned, guards = tensors.aligned, []
@@ -151,10 +175,16 @@ def guarded_buffers(monkeypatch):
         return memory[GUARD:-GUARD]
 
     monkeypatch.setattr(tensors, "aligned", guarded)
-    yield
+    yield guards
     assert all((guard == 0xFF).all() for guard in guards), "a kernel wrote outside its buffers"
 
 
 @pytest.fixture(name="ops")
 def every_back_ends_ops(rig):
     return rig.ops
+
+
+@pytest.fixture(name="either", params=["fused", "composed"])
+def fused_and_composed(rig, request):
+    """The back end's ops, with and without its overrides."""
+    return rig.ops if request.param == "fused" else Unfused(rig.ops)

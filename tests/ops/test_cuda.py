@@ -5,7 +5,7 @@ import pytest
 
 from plait.configs.errors import UserError
 from plait.ops.devices import has_gpu
-from plait.ops.interface import Spec
+from plait.ops.types import Spec
 from tests.ops import test_residual
 from tests.ops.harness import DEVICES, LARGE, Rig, assert_close
 from tests.ops.test_head import check_loss, problem
@@ -52,7 +52,7 @@ def test_tiles_of_the_head_that_disagree_on_their_shift(precision):
 @kernels
 def test_the_residuals_gradient_stays_fp32_from_norm_to_norm():
     rig = Rig("cuda", "bf16")
-    x, dx, gain = rig.exact(rig.normal(10, 70)), rig.exact(rig.normal(10, 70)), rig.gain(10)
+    x, dx, gain = rig.fp32(rig.normal(10, 70)), rig.fp32(rig.normal(10, 70)), rig.gain(10)
     passed = dx
     for _ in range(2):
         passed = rig.ops.add_norm_backward(rig.operand(np.zeros((10, 70))), passed, x, gain, 1e-5, None).x
@@ -68,7 +68,7 @@ def test_a_width_that_fills_little_of_its_tile():
 @gpu
 def test_running_out_of_memory_says_what_to_reduce():
     with pytest.raises(UserError, match="batch_size"):
-        Rig("cuda", "bf16").ops.allocate([Spec("vast", (1 << 20, 1 << 20))], trainable=True)
+        Rig("cuda", "bf16").ops.allocate([Spec("vast", (1 << 20, 1 << 20))])
 
 
 @gpu

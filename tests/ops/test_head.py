@@ -37,16 +37,24 @@ def check_loss(rig, head, x, targets, weights, shared):
     expected_dx, expected_dhead = grad(lambda arrays: -weights.ravel() @ scores(*arrays))(arrays)
     rig.close(log_p, scores(*arrays), "log-probabilities")
     rig.close(dx, expected_dx, "gradient of x")
-    assert_close(ops.read(head, "gradient"), expected_dhead, rig.tolerance, "gradient of the head")
+    if head.spec.trains:
+        assert_close(ops.read(head, "gradient"), expected_dhead, rig.tolerance, "gradient of the head")
 
 
 @every_shape
 def test_pick(rig, ops, rows, dim, batch, length):
     head, x, _ = problem(rig, rows, dim, batch, length)
     tokens = np.append(rig.ids(batch * length, batch - 1), np.int32(batch * length - 1))
-    picked = ops.pick(x, ops.input(tokens[:, None]))
+    picked = ops.pick(x, ops.input(tokens))
     np.testing.assert_array_equal(ops.numpy(picked), rig.host(x)[:, tokens])
     rig.close(ops.logits(head, picked), rig.host(head) @ rig.host(x)[:, tokens])
+
+
+def test_picking_past_the_end_gives_zeros(rig, ops):
+    x, tokens = rig.operand(rig.normal(10, 70)), np.append(rig.ids(71, 129), np.int32(70))
+    np.testing.assert_array_equal(
+        ops.numpy(ops.pick(x, ops.input(tokens))), np.pad(rig.host(x), [(0, 0), (0, 1)])[:, tokens]
+    )
 
 
 @pytest.mark.parametrize("trainable", [True, False], ids=["trainable", "frozen"])
@@ -80,6 +88,11 @@ def test_cross_entropy_with_signed_and_zero_weights(rig, rows, dim, batch, lengt
     weights = rig.normal(batch, length)
     weights[:, 2::3] = weights[1:2] = 0
     check_loss(rig, *problem(rig, rows, dim, batch, length), weights / np.abs(weights).sum(), shared)
+
+
+def test_cross_entropy_with_a_frozen_head(rig):
+    head, x = rig.matrix(4099, 10, trainable=False), rig.operand(rig.normal(10, 70))
+    check_loss(rig, head, x, rig.ids(4099, 2, 35), rig.normal(2, 35) / 70, 0.0)
 
 
 def test_weights_that_are_all_zero_give_no_gradient_at_all(rig):

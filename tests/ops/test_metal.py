@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 
 from plait.configs.schema import Config
-from plait.data.batches import Batch
-from plait.data.vocabulary import Vocabulary
-from plait.model.parameters import Parameters
-from plait.ops.metal import device
+from plait.ops.metal import head
+from plait.ops.metal.operations import MetalOps
 from plait.training.device_check import trial
-from plait.training.step import Step
+from plait.training.synthetic import SyntheticRun
 from tests.ops.harness import assert_close, opened
 
 TINY = {"model.dim": 16, "model.layers": 1, "model.heads": 2, "model.seq_len": 8, "train.batch_size": 2}
@@ -30,17 +28,7 @@ def exact_memory():
 
 
 def trainer(keys, rows=32):
-    """The weights, and a function that takes a numbered step on random tokens."""
-    config = Config.of(TINY, keys)
-    weights = Parameters(opened("metal", "fp32"), config.model, rows, trainable=True)
-    weights.initialise(0)
-    step, shape = Step(weights, config, Vocabulary.full(rows)), (config.train.batch_size, config.model.seq_len)
-
-    def take(number, measure=True):
-        tokens, targets = np.random.default_rng(number).integers(rows, size=(2, *shape), dtype=np.int32)
-        return step(Batch(tokens, targets, np.ones(shape, np.float32), None), number, 1e-2 / number, measure)
-
-    return weights, take
+    return SyntheticRun(opened("metal", "fp32"), Config.of(TINY, keys), rows)
 
 
 def memory_of(run):
@@ -60,27 +48,27 @@ def test_twelve_steps_with_dropout_streams_and_loops_follow_the_cpu():
 
 def test_a_thousand_steps_are_traced_once_and_memory_stays_flat(monkeypatch):
     """No step's result is read, which is when a lazy graph would grow."""
-    traces, places = [], device.Metal.places
-    monkeypatch.setattr(device.Metal, "places", lambda *arguments: traces.append(1) or places(*arguments))
-    _, take = trainer({"model.dropout": 0.1})
+    traces, places = [], MetalOps.positions
+    monkeypatch.setattr(MetalOps, "positions", lambda *arguments: traces.append(1) or places(*arguments))
+    run = trainer({"model.dropout": 0.1})
     held = {}
     for number in range(1, 1001):
-        take(number, measure=False)
+        run.step(1e-2 / number, measure=False)
         if number in (10, 1000):
             mx.synchronize()
             held[number] = mx.get_active_memory()
     assert len(traces) == 1
     assert held[1000] <= held[10]
-    assert memory_of(lambda: take(1001))[1] < 1 << 20
+    assert memory_of(run.step)[1] < 1 << 20
 
 
 def test_the_head_in_chunks_gives_the_same_step_in_less_memory(monkeypatch):
     results, keys = [], {"model.seq_len": 64, "train.batch_size": 32}
     for limit in (1 << 25, 1 << 16):
-        monkeypatch.setattr(device, "LOGITS_AT_ONCE", limit)
-        weights, take = trainer(keys, rows=2001)
-        measured, memory = memory_of(lambda take=take: take(1))
-        results.append((np.array(measured), weights.read("embedding", "gradient"), memory))
+        monkeypatch.setattr(head, "LOGITS_AT_ONCE", limit)
+        run = trainer(keys, rows=2001)
+        measured, memory = memory_of(run.step)
+        results.append((np.array(measured), run.weights.read("embedding", "gradient"), memory))
     whole, chunked = results
     assert_close(chunked[0], whole[0], 1e-5)
     assert_close(chunked[1], whole[1], 1e-5)
@@ -89,7 +77,7 @@ def test_the_head_in_chunks_gives_the_same_step_in_less_memory(monkeypatch):
 
 def test_recomputing_saves_memory_although_mlx_merges_repeated_work():
     keys = {"model.layers": 12, "model.seq_len": 64, "train.batch_size": 16}
-    kept, recomputed = (memory_of(lambda r=r: trainer(keys | {"train.recompute": r})[1](1))[1] for r in (False, True))
+    kept, recomputed = (memory_of(lambda r=r: trainer(keys | {"train.recompute": r}).step())[1] for r in (False, True))
     assert recomputed < kept / 2
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from plait.ops.interface import AdamW, Muon, Spec
+from plait.ops.types import AdamW, Muon, Product, Spec
 from tests import reference
 from tests.ops.harness import FP32, LARGE, assert_close, sizes
 
@@ -34,12 +34,12 @@ def assert_products_use_the_new_value(rig, weight):
     """A back end may keep packed or rounded copies of a matrix."""
     ops, value = rig.ops, rig.ops.read(weight).astype(np.float64)
     x, dy = (rig.operand(rig.normal(channels, 19)) for channels in reversed(value.shape))
-    rig.close(ops.linear(weight, x), value @ rig.host(x), "product")
-    rig.close(ops.linear_backward(weight, dy, x), value.T @ rig.host(dy), "backward product")
+    rig.close(ops.multiply(Product(weight, x)), value @ rig.host(x), "product")
+    rig.close(ops.multiply(Product(weight, dy, transposed=True)), value.T @ rig.host(dy), "backward product")
 
 
 def test_slots_start_at_zero_and_keep_what_is_written(rig, ops):
-    weights = ops.allocate(SPECS, trainable=True)
+    weights = ops.allocate(SPECS)
     assert [weight.spec for weight in weights] == SPECS
     assert not any(ops.read(weight, slot).any() for weight in weights for slot in ("value", "mean", "variance"))
     written = {slot: fill(rig, weights, slot) for slot in SLOTS}
@@ -57,7 +57,7 @@ def test_a_transposed_view_is_written_as_it_reads(rig, ops):
 
 @pytest.mark.parametrize("clip, scale", [(0, 1), (5, 1), (5, 1e-3)], ids=["off", "clipped", "below the clip"])
 def test_adamw(rig, ops, clip, scale):
-    weights = ops.allocate(SPECS, trainable=True)
+    weights = ops.allocate(SPECS)
     states = [(value, 0, 0) for value in fill(rig, weights, "value")]
     for step in (1, 2, 3):
         expected_norm, gradients = reference.clipped(fill(rig, weights, "gradient", scale), clip)
@@ -75,7 +75,7 @@ def test_adamw(rig, ops, clip, scale):
 
 
 def test_an_update_of_some_weights_leaves_the_others(rig, ops):
-    weights = ops.allocate(SPECS, trainable=True)
+    weights = ops.allocate(SPECS)
     before, gradients = fill(rig, weights, "value"), fill(rig, weights, "gradient")
     norm = ops.gradient_norm(weights[1::2])
     rig.close(norm, np.array([reference.clipped(gradients[1::2], 0)[0]]), "norm", FP32)
@@ -89,8 +89,12 @@ def test_an_update_of_some_weights_leaves_the_others(rig, ops):
 def test_muon(rig, ops, outputs, inputs, rounds):
     """Two matrices of one shape, which a back end may batch, and their transpose."""
     shape, momentum, clip = (outputs, inputs), 0.9, 2.0
-    specs = [Spec("a", shape, decay=True), Spec("b", shape[::-1], decay=True), Spec("c", shape, True, lr_scale=0.5)]
-    weights = ops.allocate(specs, trainable=True)
+    specs = [
+        Spec("a", shape, decay=True),
+        Spec("b", shape[::-1], decay=True),
+        Spec("c", shape, decay=True, lr_scale=0.5),
+    ]
+    weights = ops.allocate(specs)
     tolerance = rig.tolerance * np.sqrt(rounds)  # each round adds rounding errors of its own
     values, means = fill(rig, weights, "value"), fill(rig, weights, "mean", scale=1 / np.sqrt(outputs * inputs))
     _, gradients = reference.clipped(fill(rig, weights, "gradient"), clip)
@@ -104,7 +108,7 @@ def test_muon(rig, ops, outputs, inputs, rounds):
 
 def test_zero_gradients_move_no_weight(rig, ops):
     """This is how the padding of a feed-forward width stays zero."""
-    weights = ops.allocate([Spec(name, (14, 34), decay=True) for name in "ab"], trainable=True)
+    weights = ops.allocate([Spec(name, (14, 34), decay=True) for name in "ab"])
     fill(rig, weights, "gradient", scale=0)
     norm = ops.gradient_norm(weights)
     ops.adamw(weights[:1], norm, rates(ops, 1), AdamW(*BETAS, 1e-8, DECAY, 1.0))

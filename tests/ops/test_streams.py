@@ -3,7 +3,7 @@
 import autograd.numpy as np
 import pytest
 
-from plait.ops.interface import Router, Sum
+from plait.ops.types import Router, Sum
 from tests import reference
 from tests.ops.harness import FP32, sizes
 
@@ -15,13 +15,13 @@ every_shape = sizes("dim, tokens", [(6, 1), (10, 17), (34, 64), (70, 193)], [(28
 @pytest.mark.parametrize("p", [0, 0.25])
 @every_count
 @every_shape
-def test_spread(rig, ops, dim, tokens, n, p):
-    x, y = rig.exact(rig.normal(dim, tokens)), rig.operand(rig.normal(dim, tokens))
-    dstreams, (dropout, factors) = rig.exact(rig.normal(n * dim, tokens)), rig.dropout(p, (dim, tokens))
+def test_copying_a_sum_to_streams(rig, ops, dim, tokens, n, p):
+    x, y = rig.fp32(rig.normal(dim, tokens)), rig.operand(rig.normal(dim, tokens))
+    dstreams, (dropout, factors) = rig.fp32(rig.normal(n * dim, tokens)), rig.dropout(p, (dim, tokens))
     dropped = factors * rig.host(y)
-    rig.close(ops.spread(Sum(x, None), n), np.tile(rig.host(x), (n, 1)), "x alone", FP32)
-    rig.close(ops.spread(Sum(None, y, dropout), n), np.tile(dropped, (n, 1)), "y alone", FP32)
-    streams, d = ops.spread(Sum(x, y, dropout), n), ops.spread_backward(dstreams, n, dropout)
+    rig.close(ops.add(Sum(x, None), n), np.tile(rig.host(x), (n, 1)), "x alone", FP32)
+    rig.close(ops.add(Sum(None, y, dropout), n), np.tile(dropped, (n, 1)), "y alone", FP32)
+    streams, d = ops.add(Sum(x, y, dropout), n), ops.add_backward(dstreams, n, dropout=dropout)
     rig.check(lambda x: np.concatenate([x + dropped] * n), [x], streams, dstreams, [d.x], FP32)
     rig.close(d.y, ops.numpy(d.x) * factors, "gradient of y")
 
@@ -29,15 +29,16 @@ def test_spread(rig, ops, dim, tokens, n, p):
 @every_count
 @every_shape
 def test_mean(rig, ops, dim, tokens, n):
-    streams, dx = rig.exact(rig.normal(n * dim, tokens)), rig.exact(rig.normal(dim, tokens))
-    rig.check(lambda r: reference.mean(r, n), [streams], ops.mean(streams, n), dx, [ops.mean_backward(dx, n)], FP32)
+    streams, dx = rig.fp32(rig.normal(n * dim, tokens)), rig.fp32(rig.normal(dim, tokens))
+    mean, dstreams = ops.add_backward(streams, n, 1 / n).x, ops.add(Sum(dx, None), n, 1 / n)
+    rig.check(lambda r: reference.mean(r, n), [streams], mean, dx, [dstreams], FP32)
 
 
 def check_connection(rig, dim, tokens, n, bias, iters=20, pre_scale=1.0, p=0.0):
     """Route and merge around a sublayer whose output and whose input's gradient are random."""
     ops, (dropout, factors) = rig.ops, rig.dropout(p, (dim, tokens))
     router = Router(rig.matrix(n * (n + 2), n * dim), rig.weight(bias), n, iters, pre_scale)
-    streams, dmerged = (rig.exact(rig.normal(n * dim, tokens, scale=0.7)) for _ in range(2))
+    streams, dmerged = (rig.fp32(rig.normal(n * dim, tokens, scale=0.7)) for _ in range(2))
     y, dnormed = (rig.operand(rig.normal(dim, tokens)) for _ in range(2))
     gain = rig.gain(dim)
 
@@ -56,7 +57,7 @@ def check_connection(rig, dim, tokens, n, bias, iters=20, pre_scale=1.0, p=0.0):
 
     dy, dcoefficients = ops.merge_backward(dmerged, streams, y, routing, dropout)
     dstreams = ops.route_backward(dnormed, dcoefficients, dmerged, streams, routing, router, gain, EPS)
-    upstream = rig.exact(np.concatenate([rig.host(dnormed), rig.host(dmerged)]))
+    upstream = rig.fp32(np.concatenate([rig.host(dnormed), rig.host(dmerged)]))
     rig.check(lambda *arrays: np.concatenate(forward(*arrays)[1:]), inputs, None, upstream, [dstreams, dy])
 
 

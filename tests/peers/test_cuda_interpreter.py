@@ -13,7 +13,7 @@ LEFT_OUT = {
     "tests/ops/test_cuda.py": [],
     "tests/ops/test_head.py": ["3x87", "4099x"],
     "tests/ops/test_optimizer.py": [],
-    "tests/ops/test_projections.py": ["x333"],
+    "tests/ops/test_products.py": ["x333"],
     "tests/ops/test_residual.py": ["x333", "thread_count"],
     "tests/ops/test_streams.py": ["70x193", "34x64", "(bf16 and saturated)"],
 }

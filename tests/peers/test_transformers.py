@@ -12,7 +12,7 @@ from plait.data.chat import encode_chat, for_chat
 from plait.formats.export import export
 from plait.formats.loading import inherit, load_weights, open_model
 from plait.model.parameters import Parameters
-from plait.ops.interface import ROUTER_EPS, Router
+from plait.ops.types import ROUTER_EPS, Router
 from plait.training.evaluation import Scorer
 from plait.training.step import Step
 from tests.formats.models import (

@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
+from plait.ops.metal.device import Metal
 
 from plait.configs.errors import UserError
 from plait.ops.devices import has_gpu
-from plait.ops.metal.device import Metal
 from plait.training import device_check, devices
 from plait.training.devices import choose_device, gpu_report
 from tests.cli import environment

@@ -6,7 +6,8 @@ import pytest
 from plait.configs.schema import Config
 from plait.data.batches import Batch
 from plait.data.vocabulary import Vocabulary
-from plait.model.parameters import PROJECTIONS, Parameters
+from plait.model.counted import Counted
+from plait.model.parameters import Parameters
 from plait.ops.devices import open_device
 from plait.training.evaluation import Scorer, Totals
 from plait.training.routers import RouterMetrics, composed_gains
@@ -18,7 +19,7 @@ BASE = {"model.dim": 16, "model.layers": 2, "model.heads": 2, "model.seq_len": 8
 
 def made(keys=None):
     config = Config.of(BASE, keys or {})
-    weights = Parameters(open_device("cpu", "fp32", 1), config.model, VOCABULARY.rows, trainable=True)
+    weights = Parameters(open_device("cpu", "fp32", 1), config.model, VOCABULARY.rows, trainable=True, lora=config.lora)
     weights.initialise(0)
     return weights, Step(weights, config, VOCABULARY)
 
@@ -59,11 +60,37 @@ def test_a_model_that_knows_nothing_has_the_loss_of_the_full_vocabulary():
     assert step(batch, 1, 0.0).loss == pytest.approx(math.log(50))
 
 
+def test_the_head_at_the_counted_tokens_alone_gives_the_same_step(monkeypatch):
+    random, found = np.random.default_rng(0), []
+    tokens, targets = random.integers(VOCABULARY.rows, size=(2, 6, 50), dtype=np.int32)
+    batch = Batch(tokens, targets, (random.random((6, 50)) < 0.3).astype(np.float32), None)
+    for sizes, head_tokens in ((1, 300), (8, 128)):
+        monkeypatch.setattr("plait.model.counted.SIZES", sizes)
+        weights, step = made({"model.seq_len": 50})
+        assert len(Counted.of(weights.ops, targets, batch.weights).targets) == head_tokens
+        scores = Scorer(weights, VOCABULARY)(batch).log_probabilities
+        found.append([*step(batch, 1, 0.01), *step(batch, 2, 0.01), *scores[batch.weights != 0]])
+    assert found[1] == pytest.approx(found[0], rel=1e-5)
+
+
+def test_adapters_alone_move_and_smaller_passes_change_nothing():
+    (weights, whole), (parted, _) = made({"lora.rank": 3}), made({"lora.rank": 3})
+    before, parted.ops.pass_tokens = values(weights), 32
+    parts = Step(parted, whole.config, VOCABULARY)
+    assert (whole.rows, parts.rows) == (6, 3)
+    for step in (1, 2, 3):
+        assert parts(batch_of(), step, 0.01) == pytest.approx(whole(batch_of(), step, 0.01), rel=1e-5)
+    moved = [name for name, value in values(weights).items() if not np.array_equal(value, before[name])]
+    assert moved == [name for name in weights if "lora" in name]
+    unadapted = Scorer(weights, VOCABULARY, adapted=False)(batch_of()).log_probabilities
+    np.testing.assert_array_equal(unadapted, Scorer(made()[0], VOCABULARY)(batch_of()).log_probabilities)
+
+
 def test_muon_takes_the_projections_and_adamw_the_rest():
     (muon, muon_step), (adamw, adamw_step) = made({"optim.name": "muon"}), made()
     muon_step(batch_of(), 1, 0.01), adamw_step(batch_of(), 1, 0.01)
     differing = [name for name in muon if not np.array_equal(muon.read(name), adamw.read(name))]
-    assert differing == [name for name in muon if name.endswith(PROJECTIONS)]
+    assert differing == [name for name in muon if name.endswith((".qkv", ".out", ".up", ".down"))]
 
 
 def test_router_metrics_start_at_rest_and_then_move():

@@ -1,5 +1,6 @@
 """Weights' gradients: sums over the tokens, which lie along the lanes, so both operands are turned first."""
 
+import math
 from dataclasses import replace
 from functools import cache
 from itertools import product as combinations
@@ -8,8 +9,9 @@ from plait.ops.cpu.kernels.layouts import Layouts, flip, to_rows
 from plait.ops.cpu.language import ITEM_BYTES, In, Out, Own
 from plait.ops.cpu.matrices import product
 from plait.ops.cpu.processor import AMX, BLOCK, PANEL
-from plait.ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, new_tensor, round_up, scratch_matrix
-from plait.ops.cpu.vector import at, load_run, prefetch, store_run
+from plait.ops.cpu.tensors import Scratch, Tensor, ceil_div, matrix, new_tensor, round_up, scratch_matrix
+from plait.ops.cpu.vector import at, lane_sum, load_run, prefetch, store_run
+from plait.ops.cpu.weights import Weight
 
 SPAN = 512 if AMX else 256  # tokens summed at a time
 TURNED_BYTES = 512 << 10 if AMX else 320 << 10  # of x, which stays in the second cache while the rows go by
@@ -18,9 +20,13 @@ SUMMED = 1 << 12  # numbers in one task of `sum_rows`
 
 def weight_gradient(
     task: int, dy: In, x: In, dw: Out, left: Own, right: Own, square: Own,
-    sizes: tuple[int, int, int], piece: tuple[int, int, int], accumulate: int,
+    corner: tuple[int, int], sizes: tuple[int, int, int], piece: tuple[int, int, int], accumulate: int,
 ) -> None:  # fmt: skip
-    """dw (+)= dy·xᵀ for one piece of the tokens, rows and columns. Each piece of the tokens has a dw of its own."""
+    """dw (+)= dy·xᵀ for one piece of the tokens, rows and columns. Each piece of the tokens has a dw of its own.
+
+    `corner` is the first row and column of a block on the diagonal, and dw starts at that row.
+    """
+    dy, x = dy + corner[0], x + corner[1]
     tokens, rows, columns = sizes
     across, down = (columns + piece[2] - 1) // piece[2], (rows + piece[1] - 1) // piece[1]
     part, first, column = task // (across * down), task // across % down * piece[1], task % across * piece[2]
@@ -36,8 +42,13 @@ def weight_gradient(
             for t in range(0, count, PANEL):
                 to_rows(left + t, at(dy, (start + t) // PANEL) + row, height)
             for c in range(column, end_column, PANEL):
-                out, turned = at(dw, part * rows + row) + c, at(right, (c - column) // PANEL)
+                out, turned = at(dw, part * rows + row) + (corner[1] + c), at(right, (c - column) // PANEL)
                 product(out, left, turned, height, min(PANEL, columns - c), count, accumulate or start > begin)
+
+
+def sum_lanes(task: int, dy: In, sums: Out) -> None:
+    for c in range(len(dy)):
+        at(sums, task)[c] = lane_sum(at(dy, task)[c])
 
 
 def sum_rows(task: int, partial: In, total: Out, rows: int, count: int, accumulate: int) -> None:
@@ -50,7 +61,7 @@ def sum_rows(task: int, partial: In, total: Out, rows: int, count: int, accumula
 
 
 @cache
-def divide(sizes: tuple[int, int, int], threads: int, item_bytes: int) -> tuple[int, int, int]:
+def divide(sizes: tuple[int, int, int], threads: int, item_bytes: int, whole_tokens: bool) -> tuple[int, int, int]:
     """The piece of (tokens, rows, columns) with which the busiest thread is done soonest."""
     tokens, rows, columns = sizes
     fewest = ceil_div(columns, TURNED_BYTES // (SPAN * item_bytes) // PANEL * PANEL)
@@ -65,7 +76,7 @@ def divide(sizes: tuple[int, int, int], threads: int, item_bytes: int) -> tuple[
 
     counts = [count for count in range(1, threads + 1) if threads % count == 0]
     pieces = combinations(
-        {round_up(ceil_div(tokens, count), PANEL) for count in counts},
+        {round_up(ceil_div(tokens, count), PANEL) for count in ([1] if whole_tokens else counts)},
         {round_up(ceil_div(rows, count), 32 if AMX else 2) for count in counts},
         {round_up(ceil_div(columns, count), PANEL) for count in range(fewest, fewest + threads)},
     )
@@ -73,22 +84,30 @@ def divide(sizes: tuple[int, int, int], threads: int, item_bytes: int) -> tuple[
 
 
 class Gradients(Layouts):
-    def add_product(self, weight: Weight, dy: Tensor, x: Tensor) -> None:
-        """Add dy·xᵀ to the weight's gradient."""
-        rows, columns = weight.spec.shape
-        sizes = x.count * PANEL, rows, columns
-        piece = divide(sizes, self.threads, ITEM_BYTES[self.kind])
-        parts, down, across = map(ceil_div, sizes, piece)
-        partial = new_tensor("f32", 0, parts * rows, columns, (parts, rows * columns))
-        dw, accumulate = weight.gradient() if parts == 1 else (partial, False)
-        scratch = scratch_matrix(self.kind, 2 * BLOCK, SPAN), Scratch(self.kind, PANEL, piece[2] // PANEL, SPAN)
-        args = dy, x, dw, *scratch, self.square(), sizes, piece, accumulate
-        self.launch(weight_gradient, parts * down * across, *args, flops=2 * sizes[0] * rows * columns)
-        if parts > 1:
-            self.add_rows(weight, replace(partial, count=parts, width=rows * columns))
+    def add_gradient(self, weight: Weight, dy: Tensor, x: Tensor | None) -> None:
+        if not weight.spec.trains:
+            return
+        if x is None:
+            sums = matrix("f32", dy.count, dy.width)
+            self.launch(sum_lanes, dy.count, dy, sums)
+            return self.add_rows(weight, sums)
+        for rows, columns in (diagonal := weight.spec.diagonal()):
+            sizes = x.count * PANEL, rows.stop - rows.start, columns.stop - columns.start
+            piece = divide(sizes, self.threads, ITEM_BYTES[self.kind], whole_tokens=len(diagonal) > 1)
+            parts, down, across = map(ceil_div, sizes, piece)
+            if parts > 1:
+                dw, accumulate = new_tensor("f32", 0, parts * sizes[1], sizes[2], (parts, sizes[1] * sizes[2])), False
+            elif rows.start == 0:
+                dw, accumulate = weight.gradient()
+            scratch = scratch_matrix(self.kind, 2 * BLOCK, SPAN), Scratch(self.kind, PANEL, piece[2] // PANEL, SPAN)
+            block = dw.part(rows.start, parts * sizes[1])
+            args = dy, x, block, *scratch, self.square(), (rows.start, columns.start), sizes, piece, accumulate
+            self.launch(weight_gradient, parts * down * across, *args, flops=2 * math.prod(sizes))
+            if parts > 1:
+                self.add_rows(weight, replace(dw, count=parts, width=dw.shape[1]))
 
     def add_rows(self, weight: Weight, partial: Tensor) -> None:
         """Add up the shares of a gradient, one in each row, in order."""
-        total, accumulate = weight.gradient()
-        rows, count = partial.shape
-        self.launch(sum_rows, ceil_div(count, SUMMED), partial, total, rows, count, accumulate)
+        if weight.spec.trains:
+            (total, accumulate), (rows, count) = weight.gradient(), partial.shape
+            self.launch(sum_rows, ceil_div(count, SUMMED), partial, total, rows, count, accumulate)

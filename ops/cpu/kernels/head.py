@@ -1,40 +1,46 @@
 """The output head with its softmax. Logits exist a block at a time, and their gradient for a few panels at a time."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 from plait.ops.cpu.functions import INFINITY, exp, exp_for, log, maximum
-from plait.ops.cpu.kernels.projections import Grid, Projections, block, flops, project_block, share
+from plait.ops.cpu.kernels.products import Factors, Grid, Products, block, project_block, share
 from plait.ops.cpu.language import ITEM_BYTES, In, Out, Own
-from plait.ops.cpu.matrices import cell, transpose
+from plait.ops.cpu.matrices import product, transpose
 from plait.ops.cpu.processor import BLOCK, PANEL
-from plait.ops.cpu.tensors import Tensor, Weight, ceil_div, flat_array, panels, round_up
-from plait.ops.cpu.vector import as_bits, at, from_bits, lanes, per_word, prefetch, select, splat
+from plait.ops.cpu.tensors import Tensor, ceil_div, flat_array, panels, round_up
+from plait.ops.cpu.vector import as_bits, at, from_bits, lanes, prefetch, select, splat
+from plait.ops.cpu.weights import Weight
+from plait.ops.types import Product
 
 SLICE_BYTES = 8 << 20  # of the logits' gradient at a time, within the last cache
 SLICE_TOKENS = 256  # at least, for each pass over the head's gradient
+CHUNK_ROWS = 2048  # of the head at a time on the way back, so that a frozen one is never held transposed
 LARGEST, TOTAL, TARGET, TOP, BEST, FACTS = range(6)  # what is kept of each block of logits; FACTS counts them
 
 
-def pick_token(task: int, x: In, tokens: In, y: Out) -> None:
-    column = cell(at(x, tokens[task] // lanes(x)), 0, tokens[task] % lanes(x))
-    transpose(at(y, task), column, len(x) // per_word(x), 1)
-
-
-def project_logits(task: int, grid: Grid, w: In, x: In, y: Out) -> None:
+def project_logits(task: int, grid: Grid, factors: In, y: Out, block: Own) -> None:
+    """y has a row for each token."""
     first_panel, end_panel, first, end = share(task, grid)
     for p in range(first_panel, end_panel):
-        project_block(at(y, p) + first, at(w, first), x, p, end - first, grid)
+        for row in range(first, end, BLOCK):
+            rows, token = min(BLOCK, end - row), p * lanes(block)
+            project_block(block, factors, p, row, rows, grid)
+            transpose(at(y, token) + row, block, rows, min(lanes(block), grid[4] - token))
 
 
 def project_exponentiate(
-    task: int, grid: Grid, w: In, x: In, targets: In, powers: Out, facts: Out, logits: Own, shared: float, training: int
+    task: int, grid: Grid, factors: In, targets: In, powers: Out, facts: Out, logits: Own, shared: float, training: int
 ) -> None:
     """In training, `powers` gets exp(logit - its block's largest). Otherwise the facts name each block's best row."""
+    x = factors.x
     first_panel, end_panel, first, end = share(task, grid)
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows, out, found = min(BLOCK, end - row), at(powers, p) + row, at(facts, p) + row // BLOCK * FACTS
-            project_block(logits, at(w, row), x, p, rows, grid)
+            project_block(logits, factors, p, row, rows, grid)
             if not training:
                 top, best = logits[0], splat(x, row)
                 for r in range(1, rows):
@@ -89,49 +95,73 @@ def logit_gradient(
                 out[r] = select(target == r, own, out[r] * factor), select(target == r + 1, own, out[r + 1] * factor)
 
 
-class Head(Projections):
-    def pick(self, x: Tensor, tokens: Tensor) -> Tensor:
-        y = panels(x.kind, x.width, tokens.shape[0], lanes=1)
-        self.launch(pick_token, y.count, x, self.as_ids(tokens, x.shape[1]), y)
-        return y
+def project_chunk(task: int, grid: Grid, w: In, x: In, total: Out, y: Out, start: int, depth: int) -> None:
+    """total (+)= w times some channels of x. The last chunk rounds it into y."""
+    first_panel, end_panel, first, end = share(task, grid)
+    for p in range(first_panel, end_panel):
+        for row in range(first, end, BLOCK):
+            rows, out = min(BLOCK, end - row), at(total, p) + row
+            product(out, at(w, row), at(x, p) + start, rows, PANEL, depth, start > 0)
+            for r in range(0, rows if start + depth == len(x) else 0, 2):
+                at(y, p)[row + r] = out[r], out[r + 1]
 
+
+class Head(Products):
     def logits(self, head: Weight, x: Tensor) -> Tensor:
-        w = self.operand(head)
-        y = x.like("f32", w.count)
-        self.launch(project_logits, *self.grid(x, w.count), w, x, y, flops=flops(w, x))
+        y = panels("f32", head.spec.shape[0], x.shape[1], lanes=1)
+        self.project(project_logits, self.factors(Product(head, x)), replace(y, lanes=0), block(x))
         return y
 
     def softmax(
-        self, w: Tensor, x: Tensor, targets: Tensor, log_probs: Tensor, shared: float, powers: Tensor | None
+        self, factors: Factors, targets: Tensor, log_probs: Tensor, shared: float, powers: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Fills `log_probs` and, in training, `powers`. Returns the facts, the log-sums' parts, and the best rows."""
-        facts, log_sums = x.like("f32", ceil_div(w.count, BLOCK) * FACTS), x.like("f32", 2)
+        x = factors.x
+        facts, log_sums = x.like("f32", ceil_div(factors.w.count, BLOCK) * FACTS), x.like("f32", 2)
         best, unused = flat_array("i32", x.shape[1]), facts.stand_in(self.kind)
-        args = w, x, targets, powers or unused, facts, replace(block(x), width=BLOCK + 1), float(shared), bool(powers)
-        self.launch(project_exponentiate, *self.grid(x, w.count), *args, flops=flops(w, x))
+        args = targets, powers or unused, facts, replace(block(x), width=BLOCK + 1), float(shared), bool(powers)
+        self.project(project_exponentiate, factors, *args)
         self.launch(log_softmax, x.count, facts, log_probs, log_sums, best.per_token(x.lanes), bool(powers))
         return facts, log_sums, best
 
     def score(self, head: Weight, x: Tensor, targets: Tensor, shared: float) -> tuple[Tensor, Tensor]:
-        w, log_probs = self.operand(head), flat_array("f32", x.shape[1])
-        targets = self.as_ids(targets, w.count).per_token(x.lanes)
-        return log_probs, self.softmax(w, x, targets, log_probs.per_token(x.lanes), shared, None)[2]
+        factors, log_probs = self.factors(Product(head, x)), flat_array("f32", x.shape[1])
+        targets = self.as_ids(targets, factors.w.count).per_token(x.lanes)
+        return log_probs, self.softmax(factors, targets, log_probs.per_token(x.lanes), shared, None)[2]
+
+    def slice_panels(self, count: int, rows: int) -> int:
+        tokens = max(SLICE_BYTES * ceil_div(self.threads, 2) // (rows * ITEM_BYTES[self.kind]), SLICE_TOKENS)
+        return ceil_div(count, ceil_div(count * PANEL, round_up(tokens, SLICE_TOKENS)))
+
+    def working_bytes(self, tokens: int, head: tuple[int, int], largest: tuple[int, ...], trains: bool) -> int:
+        width, copies = ITEM_BYTES[self.kind], 1 + (trains and self.kind != "f32")
+        logits = self.slice_panels(ceil_div(tokens, PANEL), head[0]) * PANEL * head[0] * (width + 4 * FACTS / BLOCK)
+        return int(logits) + width * copies * (math.prod(head) * trains + 2 * math.prod(largest))
 
     def cross_entropy(
-        self, head: Weight, x: Tensor, targets: Tensor, weights: Tensor, shared: float
+        self, head: Weight, x: Tensor, targets: Tensor, loss_weights: Tensor, shared: float
     ) -> tuple[Tensor, Tensor]:
-        w, transposed = self.operand(head), self.transposed_operand(head)
+        factors, rows = self.factors(Product(head, x)), head.spec.shape[0]
+        transposed = cache(self.transposed) if head.spec.trains else self.transposed
         log_probs, dx = flat_array("f32", x.shape[1]), x.like()
-        by_token = [tensor.per_token(PANEL) for tensor in (log_probs, self.as_ids(targets, w.count), weights)]
-        tokens = max(SLICE_BYTES * ceil_div(self.threads, 2) // (w.count * ITEM_BYTES[self.kind]), SLICE_TOKENS)
-        step = ceil_div(x.count, ceil_div(x.count * PANEL, round_up(tokens, SLICE_TOKENS)))
+        by_token = [tensor.per_token(PANEL) for tensor in (log_probs, self.as_ids(targets, rows), loss_weights)]
+        step = self.slice_panels(x.count, rows)
         for first in range(0, x.count, step):
             count = min(step, x.count - first)
             part = replace(x.part(first, count), shape=(x.width, count * PANEL))
             logs, ids, scales = (tensor.part(first, count) for tensor in by_token)
-            dlogits = part.like(channels=round_up(w.count, 2))
-            facts, log_sums, _ = self.softmax(w, part, ids, logs, shared, dlogits)
-            self.launch(logit_gradient, *self.grid(part, w.count), dlogits, facts, log_sums, logs, ids, scales)
-            self.multiply(transposed, dlogits, dx.part(first, count))
-            self.add_product(head, dlogits, part)
+            dlogits = part.like(channels=round_up(rows, 2))
+            facts, log_sums, _ = self.softmax(factors._replace(x=part), ids, logs, shared, dlogits)
+            self.launch(logit_gradient, *self.grid(part, rows), dlogits, facts, log_sums, logs, ids, scales)
+            self.add_gradient(head, dlogits, part)
+            self.multiply_in_chunks(head.value, transposed, dlogits, dx.part(first, count))
         return log_probs, dx
+
+    def multiply_in_chunks(self, w: Tensor, transposed: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> None:
+        """y = wᵀ·x."""
+        total = x.like("f32", y.width)
+        for start in range(0, w.count, CHUNK_ROWS):
+            chunk = transposed(w.part(start, min(CHUNK_ROWS, w.count - start)))
+            depth = chunk.shape[1]
+            tasks, grid = self.grid(replace(x, width=depth), y.width)
+            self.launch(project_chunk, tasks, grid, chunk, x, total, y, start, depth, flops=2 * depth * total.size // 4)

@@ -4,10 +4,12 @@ from plait.ops.cpu.language import In, Out, Own, Pointer, helper
 from plait.ops.cpu.matrices import transpose
 from plait.ops.cpu.processor import PANEL
 from plait.ops.cpu.recorder import Recorder
-from plait.ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, matrix, round_up
+from plait.ops.cpu.tensors import Scratch, Tensor, ceil_div, matrix, round_up
 from plait.ops.cpu.vector import at, lanes, load_run, per_word, prefetch, store_run
+from plait.ops.cpu.weights import Weight
 
 STRIP = 64  # rows of a weight in one task
+WIDEN_TOKENS, WIDEN_BYTES = 192, 40 << 20
 
 
 @helper
@@ -42,14 +44,14 @@ def copy_row(target: Pointer, source: Pointer, count: int) -> None:
         store_run(target, i, load_run(source, i, count - i), count - i)
 
 
-def convert_weight(task: int, weight: In, packed: Out, rows: int) -> None:
+def convert_weight(task: int, weight: In, packed: Out, rows: int, columns: int) -> None:
     for row in range(task * STRIP, min((task + 1) * STRIP, rows)):
-        copy_row(at(packed, row), at(weight, row), len(weight))
+        copy_row(at(packed, row), at(weight, row), columns)
 
 
-def transpose_weight(task: int, weight: In, packed: Out, strip: Own, rows: int) -> None:
+def transpose_weight(task: int, weight: In, packed: Out, strip: Own, rows: int, columns: int) -> None:
     """An odd number of rows gains one of zeros."""
-    first, columns = task * STRIP, len(weight)
+    first = task * STRIP
     count = min(STRIP, rows - first)
     for row in range(0, count, 2):
         upper, lower = at(weight, first + row), at(weight, first + row + 1)
@@ -69,19 +71,19 @@ class Layouts(Recorder):
     def square(self) -> Scratch:
         return Scratch(self.kind, 0, PANEL, PANEL)
 
-    def operand(self, weight: Weight) -> Tensor:
-        value = weight.slot()
-        if self.kind == "f32" or weight.packed:
-            return weight.packed or value
-        packed, trained = matrix(self.kind, *value.shape), "gradient" in weight.arrays
-        with self.recording_into(self.recording if trained else None):
-            self.launch(convert_weight, ceil_div(value.count, STRIP), value, packed, value.count)
-        weight.packed = None if trained else packed
+    def operand(self, weight: Weight, tokens: int) -> Tensor:
+        """An fp32 product can read bf16 as it is. Widening it first is quicker, unless the tokens are few."""
+        value = weight.value
+        if value.kind == self.kind or (value.kind == "bf16" and (tokens < WIDEN_TOKENS or value.size > WIDEN_BYTES)):
+            return value
+        packed = matrix(self.kind, *value.shape)
+        self.launch(convert_weight, ceil_div(value.count, STRIP), value, packed, *value.shape)
         return packed
 
-    def transposed_operand(self, weight: Weight) -> Tensor:
-        value = weight.slot()
-        packed = matrix(self.kind, value.width, round_up(value.count, 2))
-        strip = Scratch(self.kind, PANEL, ceil_div(value.width, PANEL), STRIP)
-        self.launch(transpose_weight, ceil_div(value.count, STRIP), value, packed, strip, value.count)
+    def transposed(self, value: Tensor) -> Tensor:
+        """Of a weight's value, or of some of its rows."""
+        rows, columns = value.count, value.shape[1]
+        packed = matrix(self.kind, columns, round_up(rows, 2))
+        strip = Scratch(self.kind, PANEL, ceil_div(columns, PANEL), STRIP)
+        self.launch(transpose_weight, ceil_div(rows, STRIP), value, packed, strip, rows, columns)
         return packed

@@ -10,9 +10,10 @@ from plait.ops.cpu.language import In, Out, Own, Pointer, helper
 from plait.ops.cpu.matrices import product, transpose, whole_vectors
 from plait.ops.cpu.processor import PANEL
 from plait.ops.cpu.recorder import Recorder
-from plait.ops.cpu.tensors import Scratch, Tensor, Weight, ceil_div, flat_array, from_array, round_up, scratch_matrix
+from plait.ops.cpu.tensors import Scratch, Tensor, ceil_div, flat_array, from_array, round_up, scratch_matrix
 from plait.ops.cpu.vector import at, flat, lane_sum, load_run, prefetch, splat, sqrt, store_run
-from plait.ops.interface import NEWTON_SCHULZ, AdamW, Muon, Slot
+from plait.ops.cpu.weights import Weight
+from plait.ops.types import NEWTON_SCHULZ, AdamW, Muon, Slot
 
 PIECE = 1 << 15  # numbers in one task
 AHEAD = 8  # vectors, for prefetching
@@ -151,7 +152,7 @@ class Optimizer(Recorder):
             scratch = [Scratch(kind, PANEL, wide // PANEL, short), scratch_matrix(kind, tall, wide)]
             scratch += [Scratch(kind, PANEL, 1, long), Scratch(kind, PANEL, tall // PANEL, short)]
             scratch += [scratch_matrix(kind, short, tall)] * 2 + [Scratch("f32", PANEL, 1, short)]
-            arrays = weight.slot(), weight.slot("gradient"), weight.slot("mean")
+            arrays = weight.value, weight.slots["gradient"], weight.slots["mean"]
             numbers = settings.momentum, weight.spec.lr_scale, settings.weight_decay * weight.spec.decay, settings.clip
             args = *arrays, norm, rates, *scratch, weight.spec.shape[0], settings.rounds, *map(float, numbers)
             self.launch(muon, 1, *args, flops=settings.rounds * 2 * short**2 * (2 * long + short))

@@ -1,12 +1,14 @@
-"""The embedding, dropout, and the residual add with RMSNorm. One task is one panel."""
+"""The embedding, dropout, the residual sum and RMSNorm. One task is one panel."""
+
+from collections.abc import Sequence
 
 from plait.ops import philox
 from plait.ops.cpu.functions import rsqrt
 from plait.ops.cpu.kernels.gradients import Gradients
 from plait.ops.cpu.kernels.layouts import copy_row, from_columns, to_columns
 from plait.ops.cpu.language import In, Out, Own, Pointer, Vec, helper
-from plait.ops.cpu.processor import PANEL
-from plait.ops.cpu.tensors import Tensor, Weight, ceil_div, matrix, panels, scratch_matrix
+from plait.ops.cpu.processor import FEW_TOKENS, PANEL
+from plait.ops.cpu.tensors import Tensor, ceil_div, matrix, panels, scratch_matrix
 from plait.ops.cpu.vector import (
     at,
     high_product,
@@ -14,13 +16,16 @@ from plait.ops.cpu.vector import (
     lane_sum,
     lanes,
     load_run,
+    per_word,
     prefetch,
     select,
     splat,
     store_run,
+    words,
 )
-from plait.ops.interface import Dropout, Gradient, Places, Sum
+from plait.ops.cpu.weights import Weight
 from plait.ops.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
+from plait.ops.types import Dropout, Gradient, Layout, Sum, runs
 
 CLEARED_ROWS = 256  # in one task
 AHEAD = 32  # channels, for prefetching
@@ -30,6 +35,17 @@ def gather(task: int, table: In, ids: In, y: Out, rows: Own) -> None:
     for t in range(lanes(y)):
         copy_row(at(rows, t), at(table, ids[task * lanes(y) + t]), len(y))
     from_columns(at(y, task), rows, len(y))
+
+
+def pick_tokens(task: int, x: In, tokens: In, y: Out, count: int, limit: int) -> None:
+    for lane in range(lanes(y)):
+        t = tokens[task * lanes(y) + lane] if task * lanes(y) + lane < count else limit
+        source, target = words(at(x, t // lanes(x))) + t % lanes(x), words(at(y, task)) + lane
+        for word in range(len(y) // per_word(y)):
+            if t < limit:
+                at(target, word)[0] = at(source, word)[0]
+            else:
+                at(target, word)[0] = 0.0
 
 
 def clear(task: int, dtable: Out, rows: int) -> None:
@@ -76,8 +92,8 @@ def drop(task: int, x: In, y: Out, counter: In, purpose: int, threshold: int, sc
 
 @helper
 def normalise(normed: Pointer, x: Pointer, squares: Vec, gain: Pointer, eps: float) -> None:
-    r = rsqrt(squares / len(normed) + eps)
-    for c in range(0, len(normed), 2):
+    r = rsqrt(squares / len(gain) + eps)
+    for c in range(0, len(gain), 2):
         normed[c] = gain[c] * r * x[c], gain[c + 1] * r * x[c + 1]
 
 
@@ -85,12 +101,12 @@ def normalise(normed: Pointer, x: Pointer, squares: Vec, gain: Pointer, eps: flo
 def norm_factors(dnormed: Pointer, x: Pointer, gain: Pointer, eps: float) -> tuple[Vec, Vec]:
     """r and c of dx = r·(gain·dnormed - x·c)."""
     squares, along = splat(x, 0.0), splat(x, 0.0)
-    for c in range(len(dnormed)):
+    for c in range(len(gain)):
         prefetch(x, c + AHEAD)
         squares += x[c] * x[c]
         along += gain[c] * dnormed[c] * x[c]
-    r = rsqrt(squares / len(dnormed) + eps)
-    return r, r * r * along / len(dnormed)
+    r = rsqrt(squares / len(gain) + eps)
+    return r, r * r * along / len(gain)
 
 
 @helper
@@ -99,6 +115,48 @@ def term_sum(x: Pointer, y: Pointer, x_scale: float, y_scale: float, c: int) -> 
     if x_scale and y_scale:
         return x_scale * x[c] + y_scale * y[c]
     return x_scale * x[c] if x_scale else y_scale * y[c]
+
+
+def add(task: int, x: In, y: In, x_scale: float, y_scale: float, streams: Out) -> None:
+    x, y, streams = at(x, task), at(y, task), at(streams, task)
+    for c in range(len(x)):
+        value = term_sum(x, y, x_scale, y_scale, c)
+        for channel in range(c, len(streams), len(x)):
+            streams[channel] = value
+
+
+def add_backward(task: int, streams: In, x: Out, y: Out, scale: float) -> None:
+    x, y, streams = at(x, task), at(y, task), at(streams, task)
+    for c in range(0, len(x), 2):
+        a, b = splat(x, 0.0), splat(x, 0.0)
+        for channel in range(c, len(streams), len(x)):
+            a, b = a + scale * streams[channel], b + scale * streams[channel + 1]
+        x[c] = a, b
+        y[c] = a, b
+
+
+def copy_channels(task: int, x: In, y: Out, first: int) -> None:
+    for c in range(first, len(x), 2):
+        at(y, task)[c] = at(x, task)[c], at(x, task)[c + 1]
+
+
+def norm(task: int, x: In, y: Out, gain: In, eps: float, first: int, end: int) -> None:
+    for start in range(first, end, len(gain)):
+        group, squares = at(x, task) + start, splat(x, 0.0)
+        for c in range(len(gain)):
+            squares += group[c] * group[c]
+        normalise(at(y, task) + start, group, squares, gain, eps)
+
+
+def norm_backward(task: int, dy: In, x: In, dx: Out, gain: In, dgain: Out, eps: float, first: int, end: int) -> None:
+    """dgain has a row for each panel and group, or the length 0."""
+    for start in range(first, end, len(gain)):
+        d, group, out = at(dy, task) + start, at(x, task) + start, at(dx, task) + start
+        r, along = norm_factors(d, group, gain, eps)
+        for c in range(len(gain) if len(dgain) else 0):
+            at(dgain, (task * (end - first) + start - first) // len(gain))[c] = lane_sum(r * d[c] * group[c])
+        for c in range(0, len(gain), 2):
+            out[c] = r * (gain[c] * d[c] - group[c] * along), r * (gain[c + 1] * d[c + 1] - group[c + 1] * along)
 
 
 def add_normalise(
@@ -118,17 +176,27 @@ def add_normalise(
 def normalise_backward(
     task: int, dnormed: Out, dx: Out, x: In, gain: In, dgain: Out, eps: float, accumulate: int
 ) -> None:
-    """dnormed is overwritten with dx as an operand. dgain has a row for each panel."""
+    """dnormed is overwritten with dx in the compute type. dgain has a row for each panel, or the length 0."""
     dnormed, dx, x, dgain = at(dnormed, task), at(dx, task), at(x, task), at(dgain, task)
     r, along = norm_factors(dnormed, x, gain, eps)
     for pair in range(0, len(x), 2):
         for c in range(pair, pair + 2):
             prefetch(dx, c + AHEAD)
             scaled = r * dnormed[c]
-            dgain[c] = lane_sum(scaled * x[c])
+            if len(dgain):
+                dgain[c] = lane_sum(scaled * x[c])
             change = gain[c] * scaled - x[c] * (r * along)
             dx[c] = dx[c] + change if accumulate else change
         dnormed[pair] = dx[pair], dx[pair + 1]
+
+
+def gradient_rows(gain: Weight, rows: int) -> Tensor:
+    parts = matrix("f32", rows, *gain.spec.shape)
+    return parts if gain.spec.trains else parts.absent()
+
+
+def panel_width(layout: Layout) -> int:
+    return 1 if layout.past and layout.batch * layout.length < FEW_TOKENS else PANEL
 
 
 def kept_scale(dropout: Dropout | None) -> float:
@@ -140,10 +208,10 @@ class Residual(Gradients):
         self.launch(gather, y.count, table, ids, y, scratch_matrix(y.kind, y.lanes, y.width))
         return y
 
-    def embed(self, table: Weight, tokens: Tensor, places: Places) -> Tensor:
+    def embed(self, table: Weight, tokens: Tensor, layout: Layout) -> Tensor:
         rows, dim = table.spec.shape
-        y = panels(self.kind, dim, places.angles.shape[1], places.angles.lanes)
-        return self.gather(table.slot(), self.as_ids(tokens, rows), y)
+        y = panels(self.kind, dim, layout.batch * layout.length, panel_width(layout))
+        return self.gather(table.value, self.as_ids(tokens, rows), y)
 
     def embed_backward(self, table: Weight, dy: Tensor, tokens: Tensor) -> None:
         dtable, accumulate = table.gradient()
@@ -151,6 +219,12 @@ class Residual(Gradients):
             self.launch(clear, ceil_div(dtable.count, CLEARED_ROWS), dtable, dtable.count)
         ids = self.as_ids(tokens, dtable.count)
         self.launch(scatter, ceil_div(dy.width, PANEL), dy, ids, dtable, self.square(), dy.shape[1])
+
+    def pick(self, x: Tensor, tokens: Tensor, lanes: int | None = None) -> Tensor:
+        (count,), limit = tokens.shape, x.shape[1]
+        y = panels(x.kind, x.width, count, lanes or (1 if count < FEW_TOKENS else PANEL))
+        self.launch(pick_tokens, y.count, x, self.as_ids(tokens, limit + 1), y, count, limit)
+        return y
 
     def masked(self, x: Tensor, dropout: Dropout | None, scale: float) -> Tensor:
         if dropout is None:
@@ -174,16 +248,45 @@ class Residual(Gradients):
         y, scale = self.dropout(terms.y, terms.dropout)
         return terms.x or y.stand_in("f32"), y, float(terms.x is not None), scale
 
+    def add(self, terms: Sum, copies: int = 1, scale: float = 1.0) -> Tensor:
+        x, y, x_scale, y_scale = self.terms(terms)
+        streams = x.like(channels=copies * x.width)
+        self.launch(add, streams.count, x, y, scale * x_scale, scale * y_scale, streams)
+        return streams
+
+    def add_backward(self, d: Tensor, copies: int = 1, scale: float = 1.0, dropout: Dropout | None = None) -> Gradient:
+        dx, dy = (d.like(kind, d.width // copies) for kind in ("f32", self.kind))
+        self.launch(add_backward, d.count, d, dx, dy, float(scale))
+        return Gradient(dx, self.dropout_backward(dy, dropout))
+
+    def norm(self, x: Tensor, gains: Sequence[Weight], eps: float) -> Tensor:
+        y = x.like(self.kind)
+        for gain, first, end in runs(gains):
+            self.launch(norm, x.count, x, y, gain.value, float(eps), first, end)
+        if end < x.width:
+            self.launch(copy_channels, x.count, x, y, end)
+        return y
+
+    def norm_backward(self, dy: Tensor, x: Tensor, gains: Sequence[Weight], eps: float) -> Tensor:
+        dx = x.like()
+        for gain, first, end in runs(gains):
+            dgain = gradient_rows(gain, x.count * (end - first) // gain.value.width)
+            self.launch(norm_backward, x.count, dy, x, dx, gain.value, dgain, float(eps), first, end)
+            self.add_rows(gain, dgain)
+        if end < x.width:
+            self.launch(copy_channels, x.count, dy, dx, end)
+        return dx
+
     def add_norm(self, terms: Sum, gain: Weight, eps: float) -> tuple[Tensor, Tensor]:
         x, y, *scales = self.terms(terms)
         total, normed = x.like(), y.like()
-        self.launch(add_normalise, total.count, x, y, *scales, total, normed, gain.slot(), float(eps))
+        self.launch(add_normalise, total.count, x, y, *scales, total, normed, gain.value, float(eps))
         return total, normed
 
     def add_norm_backward(
         self, dnormed: Tensor, dx: Tensor | None, x: Tensor, gain: Weight, eps: float, dropout: Dropout | None
     ) -> Gradient:
-        total, dgain = dx or x.like(), matrix("f32", x.count, x.width)
-        self.launch(normalise_backward, x.count, dnormed, total, x, gain.slot(), dgain, float(eps), bool(dx))
+        total, dgain = dx or x.like(), gradient_rows(gain, x.count)
+        self.launch(normalise_backward, x.count, dnormed, total, x, gain.value, dgain, float(eps), bool(dx))
         self.add_rows(gain, dgain)
         return Gradient(total, self.dropout_backward(dnormed, dropout))

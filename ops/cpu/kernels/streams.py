@@ -1,31 +1,13 @@
 """mHC. A panel's n streams lie one after another, D channels each, and one task is one panel."""
 
 from plait.ops.cpu.functions import exp, log, maximum, rsqrt, sigmoid
-from plait.ops.cpu.kernels.residual import AHEAD, Residual, norm_factors, normalise, term_sum
+from plait.ops.cpu.kernels.residual import AHEAD, Residual, norm_factors, normalise
 from plait.ops.cpu.language import In, Out, Own, Pointer, Vec, helper
 from plait.ops.cpu.matrices import product
-from plait.ops.cpu.tensors import Scratch, Tensor, Weight, matrix
+from plait.ops.cpu.tensors import Scratch, Tensor, matrix
 from plait.ops.cpu.vector import at, lane_sum, lanes, prefetch, splat
-from plait.ops.interface import ROUTER_EPS, Dropout, Gradient, Router, Routing, Sum
-
-
-def copy_to_streams(task: int, x: In, y: In, x_scale: float, y_scale: float, streams: Out) -> None:
-    x, y, streams = at(x, task), at(y, task), at(streams, task)
-    for c in range(len(x)):
-        value = term_sum(x, y, x_scale, y_scale, c)
-        for channel in range(c, len(streams), len(x)):
-            streams[channel] = value
-
-
-def sum_streams(task: int, streams: In, x: Out, y: Out, scale: float) -> None:
-    """The result is written both exact and as an operand."""
-    x, y, streams = at(x, task), at(y, task), at(streams, task)
-    for c in range(0, len(x), 2):
-        a, b = splat(x, 0.0), splat(x, 0.0)
-        for channel in range(c, len(streams), len(x)):
-            a, b = a + scale * streams[channel], b + scale * streams[channel + 1]
-        x[c] = a, b
-        y[c] = a, b
+from plait.ops.cpu.weights import Weight
+from plait.ops.types import ROUTER_EPS, Dropout, Router, Routing
 
 
 @helper
@@ -207,35 +189,11 @@ def router_scratch(streams: Tensor, router: Router) -> list[Scratch]:
 
 
 class Streams(Residual):
-    def copied(self, terms: Sum, count: int, scale: float) -> Tensor:
-        x, y, x_scale, y_scale = self.terms(terms)
-        streams = x.like(channels=count * x.width)
-        self.launch(copy_to_streams, streams.count, x, y, scale * x_scale, scale * y_scale, streams)
-        return streams
-
-    def summed(self, streams: Tensor, count: int, scale: float) -> Gradient:
-        x, y = (streams.like(kind, streams.width // count) for kind in ("f32", self.kind))
-        self.launch(sum_streams, streams.count, streams, x, y, scale)
-        return Gradient(x, y)
-
-    def spread(self, terms: Sum, streams: int) -> Tensor:
-        return self.copied(terms, streams, 1.0)
-
-    def spread_backward(self, dstreams: Tensor, streams: int, dropout: Dropout | None) -> Gradient:
-        dx, dy = self.summed(dstreams, streams, 1.0)
-        return Gradient(dx, self.dropout_backward(dy, dropout))
-
-    def mean(self, streams: Tensor, count: int) -> Tensor:
-        return self.summed(streams, count, 1 / count).x
-
-    def mean_backward(self, dx: Tensor, count: int) -> Tensor:
-        return self.copied(Sum(dx, None), count, 1 / count)
-
     def route(self, streams: Tensor, router: Router, gain: Weight, eps: float) -> tuple[Tensor, Routing]:
         n = router.streams
         normed = streams.like(self.kind, streams.width // n)
         routing = Routing(streams.like(channels=n * (n + 2)), streams.like(channels=n * (n + 2) + 1))
-        weights = router.weight.slot(), router.bias.slot(), gain.slot()
+        weights = router.weight.value, router.bias.value, gain.value
         settings = n, router.iters, float(router.pre_scale), float(eps)
         self.launch(
             route, streams.count, streams, *weights, normed, *routing, *router_scratch(streams, router), *settings
@@ -254,7 +212,7 @@ class Streams(Residual):
         eps: float,
     ) -> Tensor:
         weights = router.weight, router.bias, gain
-        values = [weight.slot() for weight in weights]
+        values = [weight.value for weight in weights]
         partials = [matrix("f32", streams.count, value.count * value.width) for value in values]
         scratch = *router_scratch(streams, router), Scratch("f32", streams.lanes, 1, router.streams)
         settings = router.streams, router.iters, float(router.pre_scale), float(eps)

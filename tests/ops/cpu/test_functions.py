@@ -20,7 +20,7 @@ def test_within_a_millionth_and_right_at_the_extremes():
     extremes = [0.0, 1.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -200, 1e30, -1e30, 3e38]
     x = np.concatenate([np.linspace(-86, 88, 20_001), np.geomspace(1e-37, 1e38, 5001), extremes]).astype(np.float32)
     ops = open_device("cpu", "fp32")
-    given = ops.activation(x[None], exact=True)
+    given = ops.activation(x[None], fp32=True)
     table = given.like(channels=4)
     ops.launch(tabulate, given.count, given, table)
     for found, exact in zip(ops.numpy(table), EXACT, strict=True):

@@ -11,10 +11,13 @@ from tests.cli import ROOT, environment
 MEAN = """
 import sys
 import numpy as np
+import plait
+plait.__path__.insert(0, ".")
 from plait.ops.devices import open_device
 ops = open_device("cpu", "fp32")
 dim = int(sys.argv[1])
-print(ops.numpy(ops.mean(ops.activation(np.ones((2 * dim, dim)), exact=True), 2))[0, 0], "numba" in sys.modules)
+mean = ops.add_backward(ops.activation(np.ones((2 * dim, dim)), fp32=True), 2, 0.5).x
+print(ops.numpy(mean)[0, 0], "numba" in sys.modules)
 """
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from plait.ops.interface import Spec
+from plait.ops.types import Spec
 
 
 class State:
@@ -15,10 +15,13 @@ class State:
     def __init__(self, **arrays: mx.array) -> None:
         self.arrays = arrays
 
+    def gradients(self) -> list[mx.array]:
+        return [array for name, array in self.arrays.items() if name == "gradient"]
+
 
 class Weight(State):
-    def __init__(self, spec: Spec, dtype: mx.Dtype, trainable: bool) -> None:
-        slots = ("gradient", "mean", "variance") if trainable else ()
+    def __init__(self, spec: Spec, dtype: mx.Dtype) -> None:
+        slots = ("gradient", "mean", "variance") if spec.trains else ()
         super().__init__(**{slot: mx.zeros(spec.shape) for slot in slots})
         self.spec, self.dtype = spec, dtype
         self.assign(mx.zeros(spec.shape))
@@ -29,16 +32,17 @@ class Weight(State):
 
     @property
     def operand(self) -> mx.array:
-        """The value in the precision of matrix products."""
+        """The value in the compute type."""
         return self.arrays.get("operand", self.value)
 
     def assign(self, value: mx.array) -> None:
-        self.arrays["value"] = value
-        if self.dtype != value.dtype:
+        self.arrays["value"] = value.astype(self.dtype) if self.spec.storage == "bf16" else value
+        if self.dtype != self.value.dtype:
             self.arrays["operand"] = value.astype(self.dtype)
 
     def add_gradient(self, gradient: mx.array) -> None:
-        self.arrays["gradient"] = self.arrays["gradient"] + gradient
+        if self.spec.trains:
+            self.arrays["gradient"] = self.arrays["gradient"] + gradient
 
 
 class Compiled:

@@ -1,0 +1,63 @@
+"""The CPU back end, put together from its kernels."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from plait.ops import cores
+from plait.ops.cpu import processor
+from plait.ops.cpu.kernels.attention import Attention
+from plait.ops.cpu.kernels.head import Head
+from plait.ops.cpu.kernels.optimizer import Optimizer
+from plait.ops.cpu.kernels.streams import Streams
+from plait.ops.cpu.profiler import profile
+from plait.ops.cpu.tensors import Tensor, from_array, to_array, to_panels
+from plait.ops.cpu.weights import Weight, allocate
+from plait.ops.types import Precision, Slot, Spec, Timing
+
+
+class CpuOps(Attention, Streams, Head, Optimizer):
+    def describe(self) -> str:
+        return f"{self.threads} thread{'s' * (self.threads > 1)}, {processor.instructions()}"
+
+    def free_memory(self) -> int:
+        return cores.free_memory()
+
+    def peak_memory(self) -> int:
+        return cores.peak_memory()
+
+    def profile(self, run: Callable[[], object]) -> list[Timing]:
+        return profile(self, run)
+
+    def input(self, array: np.ndarray) -> Tensor:
+        return from_array(array)
+
+    def activation(self, array: np.ndarray, fp32: bool) -> Tensor:
+        return to_panels(array, "f32" if fp32 else self.kind)
+
+    def numpy(self, tensor: Tensor) -> np.ndarray:
+        return to_array(tensor)
+
+    def allocate(self, specs: Sequence[Spec]) -> list[Weight]:
+        return allocate(specs)
+
+    def frozen_bytes(self, storage: Precision) -> int:
+        """fp32 products read bf16 weights too, exactly."""
+        return 2 if "bf16" in (storage, self.precision) else 4
+
+    def read(self, weight: Weight, slot: Slot = "value") -> np.ndarray:
+        return np.ascontiguousarray(weight.slots[slot].contents(), np.float32)
+
+    def write(self, weight: Weight, array: np.ndarray, slot: Slot = "value") -> None:
+        weight.slots[slot].contents()[...] = array
+
+    @contextmanager
+    def shared(self, weights: Sequence[Weight], slot: Slot) -> Iterator[np.ndarray]:
+        first, last = weights[0], weights[-1]
+        yield first.arrays[slot].array()[first.start : last.start + math.prod(last.spec.shape)]
+
+    def zero_gradients(self, weights: Sequence[Weight]) -> None:
+        for weight in weights:
+            weight.restart = True
