@@ -3,35 +3,26 @@
 import argparse
 from collections import Counter
 
-import numpy as np
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.shapes import Shape, parse_shape
+from benchmarks.shapes import parse_shape
 from plait.configs.loader import config_parser, given
 from plait.configs.schema import Config
-from plait.data.batches import Batch
-from plait.data.vocabulary import Vocabulary
-from plait.model.parameters import Parameters
 from plait.ops.cuda import gpu, launch
 from plait.ops.devices import open_device
-from plait.training.step import Step
+from plait.training.synthetic import SyntheticRun
 
 STEPS = 5
 
 
-def kernel_times(shape: Shape) -> Counter[str]:
+def kernel_times(flags: list[str]) -> Counter[str]:
     """Milliseconds in a step."""
-    config = Config.of(given(config_parser("profile", "").parse_args(shape.flags())))
-    weights = Parameters(open_device("cuda"), config.model, shape.vocab, trainable=True)
-    weights.initialise(config.seed)
-    step = Step(weights, config, Vocabulary.full(shape.vocab))
-    tokens, targets = np.random.default_rng(0).integers(shape.vocab, size=(2, shape.batch, shape.seq), dtype=np.int32)
-    batch = Batch(tokens, targets, np.ones(tokens.shape, np.float32), None)
-    for number in (1, 2):
-        step(batch, number, 1e-4)
+    config = Config.of(given(config_parser("profile", "").parse_args(flags)))
+    run = SyntheticRun(open_device("cuda"), config, config.data.vocab_size)
+    run.step(), run.step()
     with profile(activities=[ProfilerActivity.CUDA]) as recording:
-        for number in range(3, 3 + STEPS):
-            step(batch, number, 1e-4)
+        for _ in range(STEPS):
+            run.step()
     times: Counter[str] = Counter()
     for event in recording.key_averages():
         is_ours = event.key.endswith("_kernel")
@@ -41,11 +32,12 @@ def kernel_times(shape: Shape) -> Counter[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flag is a config key.")
     parser.add_argument("shapes", nargs="+", help=parse_shape.__doc__)
-    gpu.JOBS_ASIDE, gpu.HEAVY_SHARE, launch.EARLY = 0, 1.0, False
-    for name in parser.parse_args().shapes:
-        times = kernel_times(parse_shape(name))
+    gpu.GRADIENT_JOBS, gpu.HEAVY_SHARE, launch.EARLY = 0, 1.0, False
+    args, keys = parser.parse_known_args()
+    for name in args.shapes:
+        times = kernel_times([*parse_shape(name).flags(), *keys])
         print(f"{name}: {sum(times.values()):.2f} ms")
         print("\n".join(f"  {ms:7.3f}  {kernel}" for kernel, ms in times.most_common()))
 

@@ -17,6 +17,7 @@ from benchmarks.shapes import Shape, parse_shape
 
 PLAIT = [sys.executable, "-m", "plait"]
 INTERVALS = 12
+FIGURES = ("tokens_per_s", "peak_mib")
 
 
 def run(command: list[str], stdin: str = "") -> tuple[str, float]:
@@ -66,8 +67,8 @@ def time_plait(shape: Shape, machine: list[str], steps: int, launcher: Sequence[
 
 
 def print_row(name: str, ours: list[dict[str, float]], theirs: list[dict[str, float]]) -> None:
-    """Each side's fastest run."""
-    plait, peer = (max(side, key=lambda found: found["tokens_per_s"]) for side in (ours, theirs))
+    """Each side's median."""
+    plait, peer = ({key: statistics.median(run[key] for run in side) for key in FIGURES} for side in (ours, theirs))
     print(
         f"| {name} | {plait['tokens_per_s']:,.0f} | {peer['tokens_per_s']:,.0f} "
         f"| {plait['tokens_per_s'] / peer['tokens_per_s']:.2f}× | {plait['peak_mib']:,.0f} | {peer['peak_mib']:,.0f} |",
@@ -82,14 +83,15 @@ def main() -> None:
     parser.add_argument("--precision", default="bf16", choices=["bf16", "fp32"])
     parser.add_argument("--modes", nargs="+", help="the peer's modes, of which the fastest counts")
     parser.add_argument("--seconds", type=float, default=4)
-    parser.add_argument("--rounds", type=int, default=1, help="alternations; each side's best counts")
+    parser.add_argument("--rounds", type=int, default=1, help="alternations; each side's median counts")
     args = parser.parse_args()
     modes = args.modes or ["graph-bf16" if args.device == "cuda" else f"compile-{args.precision}"]
     print("| shape | plait tokens/s | PyTorch tokens/s | ratio | plait MiB | PyTorch MiB |\n" + "| --- " * 6 + "|")
     for name in args.shapes:
         shape, ours, theirs = parse_shape(name), [], []
         for _ in range(args.rounds):
-            theirs += [time_peer(shape, mode, args.device, args.seconds) for mode in modes]
+            runs = [time_peer(shape, mode, args.device, args.seconds) for mode in modes]
+            theirs.append(max(runs, key=lambda found: found["tokens_per_s"]))
             steps = round(2 * args.seconds * theirs[-1]["tokens_per_s"] / (shape.batch * shape.seq))
             ours.append(time_plait(shape, ["--device", args.device, "--precision", args.precision], steps))
         print_row(str(shape) if name.startswith("random") else name, ours, theirs)

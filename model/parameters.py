@@ -35,7 +35,7 @@ class Parameters(Mapping[str, Weight]):
         lora: LoraConfig = NO_ADAPTER,
         storage: Precision = "fp32",
     ) -> None:
-        """`storage` is the type that the frozen matrices come in. They are held in bf16 if the back end can use that."""
+        """`storage` is the type that the frozen matrices come in. They stay bf16 if the back end can use that."""
         self.ops, self.config = ops, config
         self.storage: Precision = "bf16" if ops.frozen_bytes(storage) == 2 else "fp32"
         self.table = table(config, rows, lora.rank or 0)
