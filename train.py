@@ -8,9 +8,9 @@ from plait.configs import loader
 from plait.configs.errors import run_command
 from plait.configs.keys import Values
 from plait.configs.schema import Config
-from plait.training.budget import provisional_shape
-from plait.training.schedule import learning_rate
+from plait.training.planning.budget import provisional_shape
 from plait.training.signals import StopRequest
+from plait.training.update.schedule import learning_rate
 
 if TYPE_CHECKING:
     from plait.training.run import Run
@@ -43,8 +43,9 @@ def train(run: "Run", stop: StopRequest) -> None:
 
 def launch(given: Values, resume: str | None) -> None:
     """Set up on every rank, train, and let the leader tell how it went."""
-    from plait.training import resuming, setup, summary
-    from plait.training.ranks import joined
+    from plait.training import resuming, setup
+    from plait.training.hardware.ranks import joined
+    from plait.training.recording import summary
 
     with joined() as ranks:
         run = resuming.resume(resume, given, ranks) if resume else setup.start(given, ranks)

@@ -10,7 +10,7 @@ from plait.configs.loader import config_parser, given
 from plait.configs.schema import Config
 from plait.ops.cuda import gpu, launch
 from plait.ops.devices import open_device
-from plait.training.synthetic import SyntheticRun
+from plait.training.update.synthetic import SyntheticRun
 
 STEPS = 5
 

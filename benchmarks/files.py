@@ -22,7 +22,7 @@ import psutil
 from benchmarks.training import PLAIT, run
 from plait.formats.checkpoint import BEST, LAST
 from plait.training import resuming
-from plait.training.ranks import Ranks
+from plait.training.hardware.ranks import Ranks
 
 ONE_STEP = (
     "--data bundled:austen --data.tokenizer sentencepiece --data.vocab_size 16000 --data.compact false --device cpu "

@@ -19,7 +19,7 @@ from benchmarks.training import run, time_plait
 
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 MACHINES = 64
-BUCKET_BYTES = 1 << 19  # as in training/mpi.py, which starts MPI if it is imported
+BUCKET_BYTES = 1 << 19  # as in training/hardware/mpi.py, which starts MPI if it is imported
 
 
 def time_ranks(shape: Shape, precision: str, ranks: int, steps: int) -> float:

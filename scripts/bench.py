@@ -29,11 +29,11 @@ def seconds_per_step(run: Callable[[int], None]) -> tuple[float, int]:
 
 def measure(config: Config) -> dict[str, Any]:
     from plait.model.table import count, flops_per_token
-    from plait.training.budget import step_tokens
-    from plait.training.devices import choose_device
-    from plait.training.memory import fitted
-    from plait.training.ranks import Ranks
-    from plait.training.synthetic import SyntheticRun
+    from plait.training.hardware.devices import choose_device
+    from plait.training.hardware.ranks import Ranks
+    from plait.training.planning.budget import step_tokens
+    from plait.training.planning.memory import fitted
+    from plait.training.update.synthetic import SyntheticRun
 
     rows = CHARACTERS.get(config.data.tokenizer, config.data.vocab_size)
     ops = choose_device(config.device, config.precision, config.threads)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from plait.data.batches import Batch
     from plait.data.splits import Split
     from plait.formats.checkpoint import Checkpoint
-    from plait.training.evaluation import Scores
+    from plait.training.scoring.evaluation import Scores
 
 READING = ("data.documents", "data.text", "data.prompt", "data.completion", "data.encoding")
 COLUMNS = ("id", "token", "log_probability", "likeliest_id", "likeliest")
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> None:
     from plait.data.batches import Batches
     from plait.formats.loading import open_model
     from plait.scripts.loading import load
-    from plait.training.evaluation import Scorer, Totals
+    from plait.training.scoring.evaluation import Scorer, Totals
 
     checkpoint = open_model(arguments.model)
     split = read(checkpoint, arguments.files, reading)

@@ -11,7 +11,7 @@ def main(argv: list[str]) -> None:
     Parser("info", __doc__).parse_args(argv)
 
     from plait.ops.devices import open_device
-    from plait.training.devices import gpu_report
+    from plait.training.hardware.devices import gpu_report
 
     print(f"plait {__version__}, Python {platform.python_version()}, {platform.system()} on {platform.machine()}")
     cpu = open_device("cpu")

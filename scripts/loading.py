@@ -6,7 +6,7 @@ from plait.configs.schema import Hardware
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.loading import load_weights
 from plait.model.parameters import Parameters
-from plait.training.devices import choose_device
+from plait.training.hardware.devices import choose_device
 
 
 def load(checkpoint: Checkpoint, hardware: Hardware) -> Parameters:

@@ -52,9 +52,9 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--out is {out}, but the picture is a PNG. Give a name that ends in .png.")
 
     from plait.formats.atomic import replacing
-    from plait.training.chart import loss_chart
-    from plait.training.folder import CONFIG, find_run, read_metrics
-    from plait.training.report import say
+    from plait.training.recording.chart import loss_chart
+    from plait.training.recording.folder import CONFIG, find_run, read_metrics
+    from plait.training.recording.report import say
 
     folders = {str(folder): folder for folder in map(find_run, arguments.runs)}
     metrics = {name: read_metrics(folder) for name, folder in folders.items()}

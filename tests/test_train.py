@@ -7,7 +7,7 @@ import yaml
 from PIL import Image
 from safetensors.numpy import load_file
 
-from plait.training.summary import outcome
+from plait.training.recording.summary import outcome
 from tests.cli import run_plait
 from tests.training.runs import MACHINE, assert_same_run, metrics, prose, series, tiny, untimed
 

@@ -8,16 +8,16 @@ from plait.configs.errors import UserError
 from plait.configs.keys import Values
 from plait.configs.schema import LENGTHS, Config, merge
 from plait.formats.checkpoint import LAST, RESUMABLE, Checkpoint
-from plait.training import defaults
-from plait.training.folder import CONFIG, RunFolder, find_run
-from plait.training.memory import fitted
-from plait.training.pacing import FEWEST_STEPS
-from plait.training.ranks import Ranks
-from plait.training.recorder import check_tensorboard
-from plait.training.report import command, say
+from plait.training.hardware.ranks import Ranks
+from plait.training.planning import defaults
+from plait.training.planning.memory import fitted
+from plait.training.planning.pacing import FEWEST_STEPS
+from plait.training.recording.folder import CONFIG, RunFolder, find_run
+from plait.training.recording.recorder import check_tensorboard
+from plait.training.recording.report import command, say
 from plait.training.run import Progress, Run
-from plait.training.schedule import with_length
 from plait.training.setup import hardware, open_hardware, prepare, record, start, training_batches
+from plait.training.update.schedule import with_length
 
 
 def resume(name: str, given: Values, ranks: Ranks) -> Run:

@@ -17,17 +17,17 @@ from plait.model import table
 from plait.model.parameters import Parameters
 from plait.ops.interface import Ops
 from plait.ops.types import Slot
-from plait.training.budget import step_tokens
 from plait.training.clock import Clock
-from plait.training.defaults import evaluation_steps
-from plait.training.evaluation import Scorer, Totals
-from plait.training.folder import Line
-from plait.training.pacing import Pacer
-from plait.training.ranks import Ranks
-from plait.training.recorder import Recorder
-from plait.training.routers import RouterMetrics
-from plait.training.schedule import replanned
-from plait.training.step import Step
+from plait.training.hardware.ranks import Ranks
+from plait.training.planning.budget import step_tokens
+from plait.training.planning.defaults import evaluation_steps
+from plait.training.planning.pacing import Pacer
+from plait.training.recording.folder import Line
+from plait.training.recording.recorder import Recorder
+from plait.training.scoring.evaluation import Scorer, Totals
+from plait.training.scoring.routers import RouterMetrics
+from plait.training.update.schedule import replanned
+from plait.training.update.step import Step
 
 DIVERGED = 100.0  # nats per token; guessing among a million tokens costs 14
 SAVE_SECONDS = 180

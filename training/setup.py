@@ -14,16 +14,16 @@ from plait.formats.loading import inherit, open_model
 from plait.model import table
 from plait.ops.cores import usable_cores
 from plait.ops.interface import Ops
-from plait.training import budget, defaults
-from plait.training.devices import choose_device
-from plait.training.folder import RunFolder, check_vacant
-from plait.training.memory import fitted
-from plait.training.pacing import FEWEST_STEPS, measure_speed
-from plait.training.ranks import Ranks
-from plait.training.recorder import Recorder, check_tensorboard
-from plait.training.report import say
+from plait.training.hardware.devices import choose_device
+from plait.training.hardware.ranks import Ranks
+from plait.training.planning import budget, defaults
+from plait.training.planning.memory import fitted
+from plait.training.planning.pacing import FEWEST_STEPS, measure_speed
+from plait.training.recording.folder import RunFolder, check_vacant
+from plait.training.recording.recorder import Recorder, check_tensorboard
+from plait.training.recording.report import say
+from plait.training.recording.summary import introduce
 from plait.training.run import Progress, Run
-from plait.training.summary import introduce
 
 
 def start(given: Values, ranks: Ranks, folder: RunFolder | None = None, again: bool = False) -> Run:

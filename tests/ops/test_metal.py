@@ -10,8 +10,8 @@ import pytest
 from plait.configs.schema import Config
 from plait.ops.metal import head
 from plait.ops.metal.operations import MetalOps
-from plait.training.device_check import trial
-from plait.training.synthetic import SyntheticRun
+from plait.training.hardware.device_check import trial
+from plait.training.update.synthetic import SyntheticRun
 from tests.ops.harness import assert_close, opened
 
 TINY = {"model.dim": 16, "model.layers": 1, "model.heads": 2, "model.seq_len": 8, "train.batch_size": 2}

@@ -13,8 +13,8 @@ from plait.formats.export import export
 from plait.formats.loading import inherit, load_weights, open_model
 from plait.model.parameters import Parameters
 from plait.ops.types import ROUTER_EPS, Router
-from plait.training.evaluation import Scorer
-from plait.training.step import Step
+from plait.training.scoring.evaluation import Scorer
+from plait.training.update.step import Step
 from tests.formats.models import (
     AWKWARD,
     PROMPT,

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.configs.schema import Config
-from plait.training import budget
-from plait.training.pacing import Pacer
+from plait.training.planning import budget
+from plait.training.planning.pacing import Pacer
 
 SET_BY_THE_USER = [
     {},

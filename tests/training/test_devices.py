@@ -8,8 +8,8 @@ from plait.ops.metal.device import Metal
 
 from plait.configs.errors import UserError
 from plait.ops.devices import has_gpu
-from plait.training import device_check, devices
-from plait.training.devices import choose_device, gpu_report
+from plait.training.hardware import device_check, devices
+from plait.training.hardware.devices import choose_device, gpu_report
 from tests.cli import environment
 
 without_a_gpu = pytest.mark.skipif(has_gpu("metal") or has_gpu("cuda"), reason="this machine has a GPU")
@@ -68,7 +68,7 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_run(gpu, tmp_path):
 @without_a_gpu
 def test_auto_imports_no_gpu_library_to_find_that_there_is_none():
     script = (
-        "import sys; from plait.training.devices import choose_device;"
+        "import sys; from plait.training.hardware.devices import choose_device;"
         "print(choose_device().device, {'mlx', 'torch', 'triton'} & set(sys.modules))"
     )
     env = environment({"PLAIT_METAL_ON_CPU": "1"})

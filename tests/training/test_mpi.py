@@ -101,4 +101,4 @@ def test_without_mpi4py_it_says_so_and_starts_no_run(tmp_path):
 
 def test_one_process_never_imports_mpi(plait, tmp_path):
     said = plait(*tiny(prose(tmp_path)), "--train.steps", 1, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    assert "training.ranks" in said and "mpi4py" not in said
+    assert "hardware.ranks" in said and "mpi4py" not in said

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from plait.configs.schema import Config
-from plait.training.schedule import learning_rate, replanned, with_length
+from plait.training.update.schedule import learning_rate, replanned, with_length
 
 
 def plan(schedule, steps=110, **more):

@@ -9,9 +9,9 @@ from plait.data.vocabulary import Vocabulary
 from plait.model.counted import Counted
 from plait.model.parameters import Parameters
 from plait.ops.devices import open_device
-from plait.training.evaluation import Scorer, Totals
-from plait.training.routers import RouterMetrics, composed_gains
-from plait.training.step import Step
+from plait.training.scoring.evaluation import Scorer, Totals
+from plait.training.scoring.routers import RouterMetrics, composed_gains
+from plait.training.update.step import Step
 
 VOCABULARY = Vocabulary(50, np.arange(10, dtype=np.int32))  # 40 ids share row 10
 BASE = {"model.dim": 16, "model.layers": 2, "model.heads": 2, "model.seq_len": 8, "train.batch_size": 6}

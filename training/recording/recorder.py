@@ -6,8 +6,8 @@ from typing import Any
 
 from plait.configs.errors import UserError
 from plait.configs.schema import Config
-from plait.training.folder import CHART, Line, RunFolder, read_metrics
-from plait.training.report import ProgressBar
+from plait.training.recording.folder import CHART, Line, RunFolder, read_metrics
+from plait.training.recording.report import ProgressBar
 
 
 class Recorder:
@@ -35,7 +35,7 @@ class Recorder:
         self.bar.total = config.train.steps or 0
 
     def draw(self) -> None:
-        from plait.training.chart import loss_chart
+        from plait.training.recording.chart import loss_chart
 
         self.folder.write(CHART, loss_chart({"": read_metrics(self.folder.path)}, ["step"]))
 

@@ -23,7 +23,9 @@ def choose_device(device: str = "auto", precision: str = "auto", threads: int | 
 def open_gpu(device: str, precision: str = "auto", threads: int | None = None) -> Ops:
     ops = open_device(device, precision, threads)
 
-    from plait.training.device_check import check  # it imports all of training, which sampling on the CPU does without
+    from plait.training.hardware.device_check import (
+        check,  # it imports all of training, which sampling on the CPU does without
+    )
 
     if fault := check(ops):
         raise unavailable(device, f"it failed its check, since {fault}")

@@ -20,7 +20,7 @@ from plait.configs.errors import UserError
 from plait.ops.cores import usable_cores
 from plait.ops.interface import Ops
 from plait.ops.types import Slot, Weight
-from plait.training.ranks import Ranks, T
+from plait.training.hardware.ranks import Ranks, T
 
 try:
     from mpi4py import MPI

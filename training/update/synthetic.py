@@ -7,7 +7,7 @@ from plait.data.batches import Batch
 from plait.data.vocabulary import Vocabulary
 from plait.model.parameters import Parameters
 from plait.ops.interface import Ops
-from plait.training.step import Measured, Step
+from plait.training.update.step import Measured, Step
 
 
 class SyntheticRun:

@@ -11,7 +11,7 @@ from plait.configs.caches import cache_folder, source_digest
 from plait.configs.schema import Config
 from plait.ops.devices import open_device
 from plait.ops.interface import Ops
-from plait.training.synthetic import SyntheticRun
+from plait.training.update.synthetic import SyntheticRun
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
 ROWS = 64

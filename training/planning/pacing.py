@@ -8,8 +8,8 @@ import numpy as np
 from plait.configs.schema import Config
 from plait.model.table import flops_per_token
 from plait.ops.interface import Ops
-from plait.training.budget import step_tokens
-from plait.training.synthetic import SyntheticRun
+from plait.training.planning.budget import step_tokens
+from plait.training.update.synthetic import SyntheticRun
 
 PROBE_ROWS = 1024
 PROBE_SECONDS = 0.1

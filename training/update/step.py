@@ -14,9 +14,9 @@ from plait.model.transformer import Pass
 from plait.ops.interface import Ops
 from plait.ops.philox import dropout_counter
 from plait.ops.types import Layout, Tensor
-from plait.training.objectives import Objective, likelihood
-from plait.training.optimizer import Optimizer
-from plait.training.ranks import Ranks
+from plait.training.hardware.ranks import Ranks
+from plait.training.update.objectives import Objective, likelihood
+from plait.training.update.optimizer import Optimizer
 
 
 class Measured(NamedTuple):

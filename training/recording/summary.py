@@ -14,10 +14,10 @@ from plait.formats.export import exportable
 from plait.formats.loading import load_weights, open_model
 from plait.model import table
 from plait.ops.interface import Ops
-from plait.training.budget import clamp, step_tokens
-from plait.training.folder import Line, read_metrics
-from plait.training.memory import estimate, in_units
-from plait.training.report import command, say, say_table
+from plait.training.planning.budget import clamp, step_tokens
+from plait.training.planning.memory import estimate, in_units
+from plait.training.recording.folder import Line, read_metrics
+from plait.training.recording.report import command, say, say_table
 from plait.training.run import Progress, Run
 
 SAMPLE_WORK = 2e9  # parameters times tokens

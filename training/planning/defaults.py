@@ -6,8 +6,8 @@ from plait.configs.errors import UserError
 from plait.configs.keys import Values
 from plait.configs.schema import LENGTHS, Config, Hardware
 from plait.formats.checkpoint import Checkpoint
-from plait.training.budget import clamp, step_tokens
-from plait.training.schedule import final_rate
+from plait.training.planning.budget import clamp, step_tokens
+from plait.training.update.schedule import final_rate
 
 FEWEST_DEFAULT_STEPS = 100
 MOST_WARMUP_SHARE = 0.1  # of the steps, unless optim.warmup is set

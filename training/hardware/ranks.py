@@ -1,4 +1,4 @@
-"""The processes that train one model together. `Ranks` itself is a single process; training/mpi.py extends it."""
+"""The processes that train one model together. `Ranks` itself is a single process; training/hardware/mpi.py extends it."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -70,7 +70,7 @@ def joined() -> Iterator[Ranks]:
             "This was launched as one of several ranks, but mpi4py is missing. "
             "Install plait with its extra `mpi`: in a clone, pip install '.[mpi]'"
         )
-    from plait.training.mpi import world
+    from plait.training.hardware.mpi import world
 
     with world(launched) as ranks:
         yield ranks

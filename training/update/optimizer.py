@@ -5,7 +5,7 @@ import numpy as np
 from plait.configs.schema import OptimConfig
 from plait.model.parameters import Parameters
 from plait.ops.types import AdamW, Muon, Slot, Tensor
-from plait.training.ranks import Ranks
+from plait.training.hardware.ranks import Ranks
 
 MUON_ROUNDS = 5
 MUON_COST = 0.1  # its update of one value, in AdamW updates for each row of the matrix's shorter side

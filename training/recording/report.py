@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from plait.training.folder import Line
+from plait.training.recording.folder import Line
 
 PLAIN_SECONDS = 10  # between lines, without a terminal
 

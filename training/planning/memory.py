@@ -9,8 +9,8 @@ from plait.configs.schema import Config
 from plait.model.table import block, depth, table
 from plait.ops.interface import Ops
 from plait.ops.types import Precision
-from plait.training.ranks import Ranks
-from plait.training.step import sequences_in_a_pass
+from plait.training.hardware.ranks import Ranks
+from plait.training.update.step import sequences_in_a_pass
 
 LATER_BYTES = 20 << 20  # that the process gains beside its tensors: libraries, batches, the chart
 BLOCK_BYTES = 150 << 10  # of recorded launches, for each block

@@ -1,0 +1,1 @@
+"""The device that a run uses, and the processes that share it."""

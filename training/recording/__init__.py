@@ -1,0 +1,1 @@
+"""What a run writes to its folder and says on the terminal."""

@@ -1,0 +1,1 @@
+"""Measuring a model with the forward pass alone."""

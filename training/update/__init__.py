@@ -1,0 +1,1 @@
+"""One training step: its objective, its optimizer and its learning rate."""
