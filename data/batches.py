@@ -24,16 +24,29 @@ class Batch(NamedTuple):
     targets: np.ndarray  # int32
     weights: np.ndarray  # fp32: 0 for prompts and padding; not yet divided by their sum
     starts: np.ndarray | None  # int32: the first position that each token sees; None for a stream
+    records: np.ndarray | None = None  # int32: the record that each token is in, or -1 in padding; None for a stream
 
 
 class Batches:
     """A split cut into windows. `count` of them make an epoch."""
 
-    def __init__(self, split: Split, vocabulary: Vocabulary, seq_len: int) -> None:
+    def __init__(self, split: Split, vocabulary: Vocabulary, seq_len: int, held_out: bool = False) -> None:
         self.vocabulary, self.seq_len = vocabulary, seq_len
         self.windows = StreamWindows(split, seq_len) if isinstance(split, Stream) else PackedWindows(split, seq_len)
         self.count = self.windows.count
-        self.notes = self.windows.notes  # for the user
+        self.notes: list[str] = []  # for the user
+        if isinstance(self.windows, PackedWindows) and (too_long := self.windows.too_long).size:
+            self.notes.append(
+                f"{len(too_long):,} of {self.windows.examples:,} {'held-out ' * held_out}records are too long for "
+                f"seq_len {seq_len} and are left out; --model.seq_len {too_long.max()} would hold them all."
+            )
+            if not self.count and not held_out:
+                raise UserError(self.notes[0])
+
+    @property
+    def counted(self) -> int:
+        """The targets that a whole evaluation scores."""
+        return self.windows.counted()
 
     def training(self, seed: int, step: int, size: int) -> Batch:
         """The `size` sequences of a step, counted from 1. A batch may run on into the next epoch."""
@@ -62,11 +75,13 @@ class Batches:
             chosen = places[first : first + size]
             batch = self.windows.read(np.resize(chosen, size))
             batch.weights[len(chosen) :] = 0
+            if batch.records is not None:
+                batch.records[len(chosen) :] = -1
             yield self._in_rows(batch), batch.targets
 
     def _in_rows(self, batch: Batch) -> Batch:
         to_rows = self.vocabulary.to_rows
-        return Batch(to_rows(batch.tokens), to_rows(batch.targets), batch.weights, batch.starts)
+        return batch._replace(tokens=to_rows(batch.tokens), targets=to_rows(batch.targets))
 
 
 class StreamWindows:
@@ -75,7 +90,9 @@ class StreamWindows:
     def __init__(self, stream: Stream, seq_len: int) -> None:
         self.stream, self.seq_len, self.tokens = stream, seq_len, len(stream)
         self.count = max(self.tokens - 1, 0) // seq_len
-        self.notes: list[str] = []
+
+    def counted(self) -> int:
+        return max(self.tokens - 1, 0)
 
     def all(self) -> np.ndarray:
         return np.arange(0, self.tokens - 1, self.seq_len)
@@ -92,30 +109,27 @@ class StreamWindows:
 
 
 class PackedWindows:
-    """A window's place is its number. A record of n ids fills n - 1 positions, as its last id is only a target."""
+    """A window's place is its number. The two records of a pair share a window."""
 
     def __init__(self, records: Records, seq_len: int) -> None:
         self.records, self.seq_len, self.tokens = records, seq_len, len(records)
-        firsts, sizes = np.cumsum(records.lengths) - records.lengths, records.lengths - 1
-        too_long = (sizes > seq_len) & ~records.divisible
-        self.notes = []
-        if too_long.any():
-            note = (
-                f"{too_long.sum():,} of {len(sizes):,} records are too long for seq_len {seq_len} and are left out; "
-                f"--model.seq_len {sizes[too_long].max()} would hold them all."
-            )
-            if too_long.all():
-                raise UserError(note)
-            self.notes.append(note)
-        cuts = np.where(too_long, 0, -(-sizes // seq_len))
-        done = _count_up(cuts) * seq_len
-        firsts, sizes = firsts.repeat(cuts) + done, np.minimum(sizes.repeat(cuts) - done, seq_len)
-        window = _pack(sizes, seq_len)
+        firsts, sizes, room = np.cumsum(records.lengths) - records.lengths, records.lengths - 1, records.room()
+        too_long = (room > seq_len) & ~records.divisible
+        self.examples, self.too_long = np.count_nonzero(~records.rejected), room[too_long]  # a pair counts as one
+        self.kept = ~(too_long | (np.roll(too_long, 1) & records.rejected))
+        cuts = np.where(self.kept, -(-sizes // seq_len), 0)
+        owners, done = np.arange(len(cuts)).repeat(cuts), _count_up(cuts) * seq_len
+        firsts, sizes = firsts[owners] + done, np.minimum(sizes[owners] - done, seq_len)
+        leads = ~records.rejected[owners]
+        window = _pack(np.minimum(room[owners] - done, seq_len)[leads], seq_len)[leads.cumsum() - 1]
         order = np.argsort(window, kind="stable")
-        self.firsts, self.sizes = firsts[order], sizes[order]  # of the segments, window by window
+        self.firsts, self.sizes, self.owners = firsts[order], sizes[order], owners[order]  # of the segments, by window
         self.segments = np.bincount(window)  # how many each window has
         self.first_segment = np.cumsum(self.segments) - self.segments
         self.count = len(self.segments)
+
+    def counted(self) -> int:
+        return int(np.count_nonzero(self.records.weights[self.kept.repeat(self.records.lengths)]))
 
     def all(self) -> np.ndarray:
         return np.arange(self.count)
@@ -143,6 +157,7 @@ class PackedWindows:
             padded(ids[source + 1], np.int32),
             padded(weights[source + 1], np.float32),
             positions - padded(within, np.int32),
+            padded(self.owners[segments].repeat(sizes) + 1, np.int32) - 1,
         )
 
 

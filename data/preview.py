@@ -1,24 +1,24 @@
 """What `plait train --preview` prints."""
 
-import re
 from collections.abc import Iterator
 from itertools import groupby, islice
 
 import numpy as np
 
+from plait.configs.terminal import printable as printable
 from plait.data.batches import Batches
 from plait.data.corpus import Corpus
 from plait.data.tokenizer import Tokenizer
 from plait.data.vocabulary import Vocabulary
 
 EXAMPLES = 4
-CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 
 
 def preview(corpus: Corpus, seq_len: int) -> str:
     """A few examples, decoded from real batches."""
     batches = Batches(corpus.train, Vocabulary.full(corpus.vocabulary.size), seq_len)
-    shown = ["The loss counts the tokens inside [[ ]]."]
+    held_out = Batches(corpus.held_out, corpus.vocabulary, seq_len, held_out=True).notes if corpus.held_out else []
+    shown = [*batches.notes, *held_out, "The loss counts the tokens inside [[ ]]."]
     for number, (ids, weights) in enumerate(islice(_examples(batches), EXAMPLES), 1):
         counted = weights[weights != 0]
         weight = f" with weight {counted[0]:g}" if counted[0] != 1 else ""
@@ -45,7 +45,3 @@ def _marked(tokenizer: Tokenizer, ids: np.ndarray, weights: np.ndarray) -> str:
         words = "".join(decode(id) for id, _ in run)
         text += f"[[{words}]]" if counted else words
     return printable(text)
-
-
-def printable(text: str) -> str:
-    return CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -1,10 +1,10 @@
 """Tokenized data, before it is cut into sequences. The arrays are usually mapped from files."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,17 +31,39 @@ class Stream:
         return np.stack([row.take(np.arange(length), mode="clip") for row in rows])
 
 
+class Question(NamedTuple):
+    record: int
+    prompt: list[int]
+    answer: list[int]  # without the token that ends it
+
+
 @dataclass(frozen=True)
 class Records:
     """Examples that must not see each other, end to end."""
 
     ids: np.ndarray
-    weights: np.ndarray  # fp32: each id's loss weight as a target, 0 in a prompt
+    weights: np.ndarray  # fp32: each id's loss weight as a target, 0 in a prompt and negative in a bad answer
     lengths: np.ndarray  # int64: the ids in each record
     divisible: np.ndarray  # bool: the record has no prompt, so a long one may be cut
+    rejected: np.ndarray  # bool: the record is the worse answer of a pair, and the one before it the better
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def room(self) -> np.ndarray:
+        """The positions that each record fills; its last id is only a target. A pair's first has those of both."""
+        sizes = self.lengths - 1
+        return np.where(self.rejected, 0, sizes + np.roll(sizes * self.rejected, -1))
+
+    def questions(self, order: Iterable[int] | None = None) -> Iterator[Question]:
+        """The last answer of each record, if it is a good one, with all that comes before it."""
+        ends = self.lengths.cumsum()
+        for record in range(len(ends)) if order is None else order:
+            span = slice(ends[record] - self.lengths[record], ends[record])
+            ids, weights = self.ids[span], self.weights[span]
+            if not self.divisible[record] and weights[-1] > 0:
+                first = np.flatnonzero(weights == 0).max(initial=0) + 1
+                yield Question(int(record), ids[:first].tolist(), ids[first:-1].tolist())
 
 
 Split: TypeAlias = Stream | Records

@@ -1,12 +1,11 @@
 """Files of token ids from nanoGPT, llm.c and NumPy. They are mapped, never loaded."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from plait.configs.errors import UserError
-from plait.data import files
+from plait.data.files.contents import File
 from plait.data.splits import Stream
 
 LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # (magic, version): the type of the ids
@@ -14,16 +13,16 @@ LLM_C_HEADER = 1024  # bytes
 CHUNK = 1 << 22  # ids scanned at a time
 
 
-def open_stream(paths: Sequence[Path]) -> Stream:
-    return Stream([_ids(path) for path in paths])
+def open_stream(files: Sequence[File]) -> Stream:
+    return Stream([_ids(file) for file in files])
 
 
-def check_range(path: Path, size: int) -> None:
-    ids = _ids(path)
+def check_range(file: File, size: int) -> None:
+    ids = _ids(file)
     low, high = int(ids.min()), int(ids.max())
     if low < 0 or high >= size:
         raise UserError(
-            f"{path} holds ids from {low:,} to {high:,}, and the vocabulary's run from 0 to {size - 1:,}. "
+            f"{file} holds ids from {low:,} to {high:,}, and the vocabulary's run from 0 to {size - 1:,}. "
             "Give the tokenizer that made the file as --data.tokenizer, or its size as --data.vocab_size."
         )
 
@@ -36,16 +35,16 @@ def occurring(stream: Stream, size: int) -> list[int]:
     return seen.nonzero()[0].tolist()
 
 
-def _ids(path: Path) -> np.ndarray:
-    suffix, compression = files.suffixes(path)
-    if compression:
-        raise UserError(f"{path} is compressed, and token files are read in place. Decompress it first.")
+def _ids(file: File) -> np.ndarray:
+    path, suffix = file.path, file.suffix
+    if file.compression:
+        raise UserError(f"{file} is compressed, and token files are read in place. Decompress it first.")
     try:
         ids = np.lib.format.open_memmap(path, "r") if suffix == ".npy" else _bin(np.memmap(path, mode="r"))
         if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids):
             raise ValueError(f"it holds {ids.dtype} of shape {ids.shape}, not a one-dimensional array of integers")
     except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"Cannot read {path} as a token file: {error}.") from None
+        raise UserError(f"Cannot read {file} as a token file: {error}.") from None
     return np.asarray(ids)
 
 

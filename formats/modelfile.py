@@ -3,13 +3,13 @@
 import json
 
 from plait.configs.errors import UserError
-from plait.data.chat import render
+from plait.data.chat import is_plain, render
 from plait.data.tokenizer import Tokenizer
 
 HOLE = "\ue000"  # stands for a message's text while the chat template is rendered
 
 
-def modelfile(gguf_name: str, tokenizer: Tokenizer, seq_len: int) -> str:
+def modelfile(gguf_name: str, tokenizer: Tokenizer, context: int) -> str:
     if not is_quotable(gguf_name):
         raise UserError(f"A Modelfile cannot name {gguf_name!r}. Choose a name without quotes or control characters.")
     lines = [f'FROM "./{gguf_name}"']
@@ -17,7 +17,7 @@ def modelfile(gguf_name: str, tokenizer: Tokenizer, seq_len: int) -> str:
         lines.append(f'TEMPLATE """{template}"""')
     stops = filter(is_quotable, map(tokenizer.spelling, tokenizer.stops))  # the GGUF holds all of them as ids
     lines += [f'PARAMETER stop "{stop}"' for stop in stops]
-    lines += [f"PARAMETER num_ctx {seq_len}", "PARAMETER repeat_penalty 1"]
+    lines += [f"PARAMETER num_ctx {context}", "PARAMETER repeat_penalty 1"]
     return "\n".join(lines) + "\n"
 
 
@@ -31,6 +31,10 @@ def go_template(tokenizer: Tokenizer) -> str | None:
 
     None if that text varies from turn to turn; Ollama then chooses by the template inside the GGUF.
     """
+    if is_plain(tokenizer) and (gaps := between(tokenizer, "user")):  # the last message alone
+        last = "{{ if eq (len (slice $.Messages $i)) 1 }}" + "{{ .Content }}".join(map(literal, gaps)) + "{{ end }}"
+        opening = "{{ if .System }}{{ .System }}" + literal("\n\n") + "{{ end }}"
+        return opening + "{{ range $i, $_ := .Messages }}" + last + "{{ end }}"
     gaps = between(tokenizer, "user", "assistant", "user", "assistant", "user")
     if not gaps or gaps[1:] != [*gaps[1:3] * 2, gaps[1]]:
         return None

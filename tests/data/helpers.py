@@ -5,12 +5,14 @@ from functools import cache
 import numpy as np
 
 from plait.configs.schema import DataConfig
-from plait.data import corpus, documents, files
+from plait.data import corpus, documents
+from plait.data.files.contents import File
+from plait.data.files.finding import CORPORA
 
 
 @cache
 def prose(characters=60_000):
-    with lzma.open(files.BUNDLED["bundled:austen"], "rt", encoding="utf-8") as file:
+    with lzma.open(CORPORA / "austen.txt.xz", "rt", encoding="utf-8") as file:
         return file.read(characters)
 
 
@@ -33,7 +35,7 @@ def prepare(path, **keys):
 
 
 def pieces(path, **keys):
-    return list(documents.read([path], config(path, **keys)))
+    return list(documents.read([File(str(path), path)], config(path, **keys)))
 
 
 def ids(split):

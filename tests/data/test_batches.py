@@ -16,10 +16,20 @@ def stream(tokens, seq_len, cuts=()):
     return Batches(Stream(np.split(np.arange(tokens, dtype=np.uint16), cuts)), FULL, seq_len)
 
 
-def records(lengths, seq_len, divisible=False):
+def records(lengths, seq_len, divisible=False, rejected=()):
     """Each id is its own position, and its weight too."""
     ids = np.arange(sum(lengths))
-    return Batches(Records(ids, ids.astype("f4"), np.array(lengths), np.full(len(lengths), divisible)), FULL, seq_len)
+    return Batches(
+        Records(
+            ids,
+            ids.astype("f4"),
+            np.array(lengths),
+            np.full(len(lengths), divisible),
+            np.isin(range(len(lengths)), rejected),
+        ),
+        FULL,
+        seq_len,
+    )
 
 
 def firsts(batches, seed, steps, size):

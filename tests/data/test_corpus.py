@@ -7,6 +7,7 @@ import pytest
 
 from plait.configs.errors import UserError
 from plait.data import cache, corpus, sources, tokenizing
+from plait.data.files.finding import select
 from plait.data.vocabulary import Vocabulary
 from tests.data.helpers import config, ids, prepare, prose, save, text
 
@@ -32,7 +33,7 @@ def test_the_documents_of_a_sorted_file_are_held_out_whole_and_throughout(tmp_pa
 @pytest.mark.parametrize(("long", "held"), [(10, 2 * 10 + 1), (810, 100)])
 def test_a_file_that_is_most_of_a_folder_is_never_held_out_whole(tmp_path, long, held):
     for number in range(20):
-        save(tmp_path / f"{number:02}.txt", "a" * (long if number == 19 else 10))
+        save(tmp_path / f"{number:02}.txt", chr(97 + number) * (long if number == 19 else 10))
     assert len(prepare(tmp_path, val_fraction=0.1).held_out) == held
 
 
@@ -65,7 +66,7 @@ def test_merges_are_learned_from_the_training_part_only(tmp_path, kind):
 def test_the_sample_for_merges_is_bounded_and_spread(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "SAMPLE", 500)
     path = save(tmp_path / "a.txt", "\n".join(map(str, range(10_000, 20_000))))
-    sample = list(sources.TextSource(config(path, documents="line"), [path], []).sample())
+    sample = list(sources.TextSource(config(path, documents="line"), select(config(path))).sample())
     assert abs(len(sample) - 100) <= 1
     assert int(sample[-1]) > 19_800
 

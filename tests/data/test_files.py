@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plait.configs.errors import UserError
-from plait.data import corpus, documents, files
+from plait.data import corpus
+from plait.data.files import contents
 from tests.data.helpers import config, pieces, prepare, prose, save, text
 
 CLEAN = "Café ☕ one\nsecond line\n\nthird 𝄞\n"
@@ -83,7 +84,7 @@ def test_folders_globs_and_lists(tmp_path):
         save(tmp_path / name, content)
     folder = prepare(tmp_path)
     assert text(folder) == f"B.txt{EOT}a.txt{EOT}deep/c.txt"
-    assert all(name in folder.notes[0] for name in others)
+    assert all(name in "".join(folder.notes) for name in others)
     assert prepare(tmp_path / "**" / "*.txt").fingerprint == prepare(texts).fingerprint == folder.fingerprint
 
 
@@ -115,10 +116,10 @@ def test_a_file_that_ends_in_end_of_text_gets_no_second(tmp_path):
 def test_documents_do_not_depend_on_where_blocks_end(tmp_path_factory, content, block, encoding, unit):
     folder = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(documents, "PIECE", 8)
-        patch.setattr(documents, "REACH", 16)
+        patch.setattr("plait.data.pieces.PIECE", 8)
+        patch.setattr("plait.data.pieces.REACH", 16)
         whole = pieces(save(folder / "whole.txt", content), documents=unit)
-        patch.setattr(files, "BLOCK", block)
+        patch.setattr(contents, "BLOCK", block)
         path = save(folder / "blocks.txt", content.replace("\n", "\r\n").encode(encoding))
         assert pieces(path, documents=unit) == whole
     if unit == "file":
@@ -127,8 +128,8 @@ def test_documents_do_not_depend_on_where_blocks_end(tmp_path_factory, content, 
 
 @pytest.mark.parametrize(("unit", "content"), [("line", "a\n" + "b" * 101), ("paragraph", "\n" + "bb\n" * 40)])
 def test_an_endless_document_is_refused(tmp_path, monkeypatch, unit, content):
-    monkeypatch.setattr(files, "LONGEST", 100)
-    monkeypatch.setattr(files, "BLOCK", 16)
+    monkeypatch.setattr(contents, "LONGEST", 100)
+    monkeypatch.setattr(contents, "BLOCK", 16)
     with pytest.raises(UserError, match=r"line 2: .* at most 100 characters"):
         prepare(save(tmp_path / "a.txt", content), documents=unit)
 

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plait.configs.errors import UserError
-from plait.data import files, records
+from plait.data.files import contents
+from plait.data.records import json_rows
 from tests.data.helpers import counted, pieces, prepare, save, text
 
 EOT = "<|endoftext|>"
@@ -57,7 +58,7 @@ def test_records_survive_writing_and_reading(tmp_path_factory, rows, form, block
     else:
         name, content = "a.csv", table(rows, delimiter=form)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "BLOCK", block)
+        patch.setattr(contents, "BLOCK", block)
         found = pieces(save(tmp_path_factory.getbasetemp() / name, content))
     assert [{"prompt": piece.prompt, "completion": piece.text} for piece in found] == rows
 
@@ -80,11 +81,11 @@ def test_a_garbled_file_gives_text_or_a_message(tmp_path_factory, content, name)
         ("a.jsonl", "7", "must be an object"),
         ("a.jsonl", '{"body": "a"}', "no field 'text'; it has body"),
         ("a.jsonl", '{"prompt": "a"}', "no field 'completion'"),
-        ("a.jsonl", '{"text": null}', "must be text, not null"),
+        ("a.jsonl", '{"text": [1]}', "must be text, not"),
         ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
-        ("a.jsonl", '{"text": "a", "weight": NaN}', "'weight' must be a number"),
+        ("a.jsonl", '{"text": "a", "weight": Infinity}', "'weight' must be a number"),
         ("a.jsonl", '{"messages": ["hi"]}', "must be a list of"),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "'assistant'"),
+        ("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}', "'narrator' is unknown"),
         ("a.jsonl", '{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "nested more than 100"),
         ("a.jsonl", '{"x": ' + "[" * 100_000, "nested more than 100"),
         ("a.jsonl", '{"text": ' + "1" * 5000 + "}", "too many digits"),
@@ -100,10 +101,10 @@ def test_a_broken_record_is_named_by_file_and_line(tmp_path, name, third_line, m
 
 
 def test_the_limits_of_a_record(tmp_path, monkeypatch):
-    nested = "[" * (records.DEEPEST - 1) + "]" * (records.DEEPEST - 1)
+    nested = "[" * (json_rows.DEEPEST - 1) + "]" * (json_rows.DEEPEST - 1)
     assert text(prepare(save(tmp_path / "a.jsonl", '{"text": "[[", "x": ' + nested + "}"))) == "[["
-    monkeypatch.setattr(files, "LONGEST", 100)
-    monkeypatch.setattr(files, "BLOCK", 16)
+    monkeypatch.setattr(contents, "LONGEST", 100)
+    monkeypatch.setattr(contents, "BLOCK", 16)
     with pytest.raises(UserError, match=r"line 1: .* at most 100 characters"):
         prepare(save(tmp_path / "a.jsonl", '{"text": "' + "a" * 1000))
 

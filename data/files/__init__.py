@@ -1,0 +1,1 @@
+"""Which files the data is, and what is in them."""

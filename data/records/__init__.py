@@ -1,0 +1,1 @@
+"""Rows from JSON, tables and Parquet, and the examples that they stand for."""
