@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from plait.ops.devices import has_gpu, unavailable
 from plait.ops.interface import Ops
 
-AMPERE = (8, 0)
+TURING, AMPERE = (7, 5), (8, 0)
 
 
 def create(precision: str, threads: int | None) -> Ops:
@@ -34,6 +34,9 @@ def create(precision: str, threads: int | None) -> Ops:
     if not torch.cuda.is_available():
         raise unavailable("cuda", f"no GPU is visible, or the driver is too old for CUDA {torch.version.cuda}")
     index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
-    if torch.cuda.get_device_capability(index) < AMPERE:
-        raise unavailable("cuda", f"the {torch.cuda.get_device_name(index)} is older than Ampere (RTX 30, A100)")
-    return CudaOps(Gpu(index), "fp32" if precision == "fp32" else "bf16")
+    capability, name = torch.cuda.get_device_capability(index), torch.cuda.get_device_name(index)
+    if capability < TURING:
+        raise unavailable("cuda", f"the {name} is older than Turing (RTX 20, T4)")
+    if capability < AMPERE and precision == "bf16":
+        raise unavailable("cuda", f"the {name} has no bf16; leave precision unset")
+    return CudaOps(Gpu(index), "fp32" if precision == "fp32" or capability < AMPERE else "bf16")

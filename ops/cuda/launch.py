@@ -59,18 +59,27 @@ PIECES = {"route": (4, 0), "route_backward": (2, 4)}
 ROUTER_LOADS = 192  # of the router's weight, unrolled in one kernel; the time to compile it grows steeply with them
 
 
+class Properties(NamedTuple):
+    generation: int  # the major compute capability: 7 Turing, 8 Ampere and Ada, 9 Hopper, 10 and 12 Blackwell
+    multiprocessors: int
+
+    @property
+    def copy_engine(self) -> bool:
+        """The tensor memory accelerator (TMA), which came together with dependent launches."""
+        return self.generation >= 9
+
+
 @cache
-def properties(place: torch.device) -> tuple[bool, int]:
-    """Whether this is a Hopper chip, and its multiprocessors."""
+def properties(place: torch.device) -> Properties:
     if place.type != "cuda":
-        return False, 2
+        return Properties(0, 2)
     found = torch.cuda.get_device_properties(place)
-    return found.major == 9, found.multi_processor_count
+    return Properties(found.major, found.multi_processor_count)
 
 
 def early(x: Tensor) -> dict[str, Any]:
-    """On Hopper a kernel is set up while the one before it ends. So each that is launched from here must `begin`."""
-    return {"launch_pdl": EARLY and properties(x.device)[0]}
+    """A dependent launch overlaps with the end of the kernel before it, so each kernel launched so must `begin`."""
+    return {"launch_pdl": EARLY and properties(x.device).copy_engine}
 
 
 @triton.jit
@@ -89,7 +98,7 @@ def begin_from_last():
 
 
 def programs(x: Tensor, tiles: int, resident: int) -> tuple[int]:
-    return (min(tiles, resident * properties(x.device)[1] or tiles),)
+    return (min(tiles, resident * properties(x.device).multiprocessors or tiles),)
 
 
 def product_tile(kernel: str, product: Product) -> Tile:
@@ -97,7 +106,7 @@ def product_tile(kernel: str, product: Product) -> Tile:
     x = product.x
     if x.dtype == torch.float32:
         return Tile(64, 64, 16, 4, 2)
-    hopper, _ = properties(x.device)
+    hopper = properties(x.device).generation == 9
     if hopper and product.adapter:
         return ADAPTED_PRODUCTS[kernel]
     return PRODUCTS[kernel][x.shape[1] % 64 > 0] if hopper else Tile(128, 128, 32, 8, 3)
@@ -109,7 +118,7 @@ def product_grid(tile: Tile, x: Tensor, columns: int) -> tuple[int]:
 
 def attention_tile(kernel: str, x: Tensor, length: int, size: int) -> Tile:
     """A program owns m positions, and visits the others n at a time."""
-    hopper, _ = properties(x.device)
+    hopper = properties(x.device).generation == 9
     if size * x.itemsize > 256 or x.dtype == torch.float32:
         return Tile(32, 32, 0, 4, 1) if size <= 64 else Tile(16, 16, 0, 4, 1)
     if size > 64:

@@ -76,9 +76,9 @@ def depths(product: Product) -> tuple[int, int]:
 def tiled(x: Tensor, *block: int) -> Any:
     """x, for a kernel to `open_blocks` and move a block at a time. Beyond its edges it reads zeros, and writes nothing.
 
-    Without Hopper's copy engine Triton falls back on plain loads, which are wide only if it knows the strides.
+    Without the copy engine Triton falls back on plain loads, which are wide only if it knows the strides.
     """
-    if properties(x.device)[0]:
+    if properties(x.device).copy_engine:
         return TensorDescriptor.from_tensor(x, list(block))
     return (
         x,
@@ -112,18 +112,20 @@ def corner(tile, COLUMNS: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
 def add_product(total, x, weight, row, column, INPUTS: tl.constexpr):
     """total plus one tile of x times a weight that `tiled_factors` has cut."""
     K: tl.constexpr = x.block_shape[1]
+    N: tl.constexpr = total.shape[1]
     for k in range(0, INPUTS, K):
         if len(weight.block_shape) == 2:
             w = weight.load([k, column])
         else:
-            w = weight.load([0, column, k]).reshape(total.shape[1], K).T
+            w = weight.load([0, column, k]).reshape(N, K).T
         total = dot(x.load([row, k]), w, total)
     return total
 
 
 @triton.jit
 def tile_product(x, weight, low, adapter, row, column, N: tl.constexpr, INPUTS: tl.constexpr, RANK: tl.constexpr):
-    total = add_product(tl.zeros((x.block_shape[0], N), tl.float32), x, weight, row, column, INPUTS)
+    M: tl.constexpr = x.block_shape[0]
+    total = add_product(tl.zeros((M, N), tl.float32), x, weight, row, column, INPUTS)
     if RANK:
         total = add_product(total, open_blocks(low), open_blocks(adapter), row, column, RANK)
     return total
