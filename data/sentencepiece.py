@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from plait.configs.errors import UserError
-from plait.data.tokenizer import TURN_END, TURN_START, Tokenizer, code_points
+from plait.data.tokenizer import TURN_END, TURN_START, Tokenizer, code_points, steps
 from plait.data.trained import check_size, learn
 
 SPACE = "▁"
@@ -61,14 +61,40 @@ def load(path: Path) -> Tokenizer:
     )
 
 
-def scores(tokenizer: Tokenizer) -> list[float] | None:
-    """Each id's score for a reader that merges by score, or None if the tokenizer is not in Llama 2's style."""
-    model = json.loads(tokenizer.definition)["model"]
-    if "merges" not in model or [tokenizer.spelling(id) for id in range(3, len(RESERVED))] != RESERVED[3:]:
-        return None
-    found = [0.0] * tokenizer.size
-    for rank, merge in reversed(list(enumerate(model["merges"]))):
-        found[model["vocab"][merge.replace(" ", "") if isinstance(merge, str) else "".join(merge)]] = -1.0 - rank
+def ranked_by_id(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    """A `.model` file as transformers reads it, which ranks the merges by id and not by score."""
+    backend, ids = tokenizers.Tokenizer.from_str(tokenizer.definition), tokenizer.backend.get_vocab()
+    ranked = sorted(merges(tokenizer), key=lambda pair: (ids["".join(pair)], len(pair[0])))
+    backend.model = models.BPE(ids, ranked, unk_token=RESERVED[0], fuse_unk=True, byte_fallback=True)
+    return backend
+
+
+def is_of_this_kind(tokenizer: Tokenizer) -> bool:
+    """Whether it is a BPE that falls back on bytes, and does nothing to a text but mark its spaces."""
+    backend = tokenizer.backend
+    harmless = [
+        *steps(_spaces()),
+        *steps(pre_tokenizers.Split(Regex(WORDS), "isolated")),
+        *steps(pre_tokenizers.Split(" ", "merged_with_previous")),  # Gemma's, by when no space is left
+        *(steps(pre_tokenizers.Metaspace(SPACE, scheme, split=False))[0] for scheme in ("always", "first", "never")),
+    ]
+    return (
+        getattr(backend.model, "byte_fallback", False)
+        and all(backend.token_to_id(byte) is not None for byte in RESERVED[3:])
+        and all(step in harmless for step in steps(backend.normalizer) + steps(backend.pre_tokenizer))
+    )
+
+
+def merges(tokenizer: Tokenizer) -> list[tuple[str, str]]:
+    """Of any BPE, the first to be made first."""
+    return [(left, right) for left, right in json.loads(tokenizer.backend.to_str())["model"]["merges"]]
+
+
+def scores(tokenizer: Tokenizer) -> list[float]:
+    """Each id's score, for a reader that merges by score."""
+    found, ids = [0.0] * tokenizer.size, tokenizer.backend.get_vocab()
+    for rank, (left, right) in reversed(list(enumerate(merges(tokenizer)))):
+        found[ids[left + right]] = -1.0 - rank
     return found
 
 
@@ -86,8 +112,8 @@ def _spaces() -> normalizers.Normalizer:
 def _build(pieces: list[str], best_first: list[str], markers: list[str]) -> Tokenizer:
     ids = {piece: id for id, piece in enumerate(pieces)}
     halves = ((piece[:at], piece[at:]) for piece in best_first for at in range(len(piece) - 1, 0, -1))
-    merges = [(left, right) for left, right in halves if left in ids and right in ids]
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=RESERVED[0], fuse_unk=True, byte_fallback=True))
+    ranked = [(left, right) for left, right in halves if left in ids and right in ids]
+    backend = tokenizers.Tokenizer(models.BPE(ids, ranked, unk_token=RESERVED[0], fuse_unk=True, byte_fallback=True))
     backend.normalizer = _spaces()
     if not any(map(SPANS_WORDS.search, pieces)):  # then this changes no id, and lets the library cache words
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(WORDS), "isolated")

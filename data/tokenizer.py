@@ -5,9 +5,9 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import tokenizers
@@ -29,6 +29,38 @@ def byte_characters() -> list[str]:
     return [chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256)]
 
 
+FROM_BYTE_CHARACTERS = {ord(character): byte for byte, character in enumerate(byte_characters())}
+
+
+def steps(part: Any) -> list[dict[str, Any]]:
+    """A normalizer, pre-tokenizer or decoder as tokenizer.json lists it, without the cost of parsing all that."""
+    if part is None:
+        return []
+    state = json.loads(part.__getstate__())
+    return next((state[key] for key in ("normalizers", "pretokenizers", "decoders") if key in state), [state])
+
+
+class Definition(str):
+    """The text of a tokenizer.json. Parsing a large one takes a second, so the tokenizers that share it do so once."""
+
+    @classmethod
+    def of(cls, backend: tokenizers.Tokenizer) -> "Definition":
+        definition = cls(backend.to_str())
+        definition.backend = backend
+        return definition
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self)
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
+
+    @cached_property
+    def size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     kind: Literal["char", "byte", "bpe", "sentencepiece", "imported", "ids"]  # "ids" spells each id as its number
@@ -39,27 +71,33 @@ class Tokenizer:
     bos: int | None = None  # goes before every prompt, as in Llama 2
     chat_template: str | None = None  # Jinja, as transformers renders it
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.definition, Definition):
+            object.__setattr__(self, "definition", Definition(self.definition))
+
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Tokenizer":
-        return replace(cls(**fields), stops=tuple(fields["stops"]))
+    def from_dict(cls, values: dict[str, Any]) -> "Tokenizer":
+        return replace(cls(**values), stops=tuple(values["stops"]))
 
-    @cached_property
+    @property
     def backend(self) -> tokenizers.Tokenizer:
-        backend = tokenizers.Tokenizer.from_str(self.definition)
-        backend.no_padding()
-        backend.no_truncation()
-        return backend
+        return cast(Definition, self.definition).backend
+
+    @property
+    def size(self) -> int:
+        return cast(Definition, self.definition).size
 
     @cached_property
-    def size(self) -> int:
-        return max(self.backend.get_vocab().values()) + 1
+    def added(self) -> dict[int, tokenizers.AddedToken]:
+        """The tokens that are found in a text before it is cut into words."""
+        return self.backend.get_added_tokens_decoder()
 
     @cached_property
     def specials(self) -> dict[str, int]:
-        return {token.content: id for id, token in self.backend.get_added_tokens_decoder().items() if token.special}
+        return {token.content: id for id, token in self.added.items() if token.special}
 
     def spelling(self, id: int | None) -> str:
         """A token as tokenizer.json writes it."""
@@ -147,29 +185,32 @@ class Tokenizer:
 
     # Decoding
 
+    def piece(self, id: int) -> bytes:
+        """The bytes that an id stands for in the middle of a text; none for a row that has no token."""
+        spelling, added = self.spelling(id), self.added.get(id)
+        if "ByteLevel" in self._decoding:
+            return spelling.encode() if added else spelling.translate(FROM_BYTE_CHARACTERS).encode("latin-1", "replace")
+        if byte := BYTE_PIECE.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        if "ByteFallback" in self._decoding and not (added and added.special):
+            return spelling.replace("▁", " ").encode()
+        if added or not spelling:
+            return spelling.encode()
+        first, both = (self.backend.decode(ids, skip_special_tokens=False) for ids in ([0], [0, id]))
+        return both[len(first) :].encode()
+
+    @cached_property
+    def _decoding(self) -> set[str]:
+        return {step["type"] for step in steps(self.backend.decoder)}
+
     @cached_property
     def pieces(self) -> list[bytes]:
-        """The bytes that each id stands for in the middle of a text."""
-        spellings = [self.spelling(id) for id in range(self.size)]
-        decoder = json.loads(self.definition)["decoder"] or {}
-        if "ByteLevel" in [step.get("type") for step in decoder.get("decoders", [decoder])]:
-            latin1 = {ord(character): byte for byte, character in enumerate(byte_characters())}
-            pieces = [spelling.translate(latin1).encode("latin-1", "replace") for spelling in spellings]
-        else:
-            before = len(self.backend.decode([0], skip_special_tokens=False))
-            texts = self.backend.decode_batch([[0, id] for id in range(self.size)], skip_special_tokens=False)
-            pieces = [
-                bytes.fromhex(byte[1]) if (byte := BYTE_PIECE.fullmatch(spelling)) else text[before:].encode()
-                for spelling, text in zip(spellings, texts, strict=True)
-            ]
-        for id, token in self.backend.get_added_tokens_decoder().items():
-            pieces[id] = token.content.encode()
-        return pieces
+        return list(map(self.piece, range(self.size)))
 
     @cached_property
     def byte_counts(self) -> np.ndarray:
         """int32 [size], for bits per byte. A special token counts as one byte, like the newline that it replaces."""
-        counts = np.array([len(piece) for piece in self.pieces], np.int32)
+        counts = np.fromiter(map(len, map(self.piece, range(self.size))), np.int32)
         counts[list(self.specials.values())] = 1
         return counts
 
@@ -182,7 +223,7 @@ class Tokenizer:
 
         def step(id: int) -> str:
             nonlocal at_start
-            piece = self.pieces[id] if id < self.size else b""  # a model may have more rows than its tokenizer
+            piece = self.piece(id)
             if at_start and spaced:
                 piece = piece.removeprefix(b" ")
             at_start = id in special_ids

@@ -1,6 +1,7 @@
 """The tokenizers that plait makes itself, but for the SentencePiece kind."""
 
 import json
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,10 +10,12 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from plait.configs.errors import UserError
+from plait.data import pretokenizers
 from plait.data.tokenizer import END_OF_TEXT, TURN_END, TURN_START, Tokenizer, byte_characters, code_points
 
 SPECIALS = [END_OF_TEXT, TURN_START, TURN_END]  # always there, so that any model can be tuned to chat later
 LONGEST_WORD = 64  # characters; longer ones are cut for learning, whose time grows with the square of a word's length
+RARE_MARKS = 0.001  # below this share of the characters, combining marks do not decide how words are cut
 
 
 def characters(texts: Iterable[str]) -> Tokenizer:
@@ -27,10 +30,22 @@ def characters(texts: Iterable[str]) -> Tokenizer:
 
 
 def byte_pairs(texts: Iterable[str], size: int) -> Tokenizer:
-    """GPT-2's kind of BPE, which llama.cpp knows by name. It has fewer than `size` ids if merges run out."""
+    """A byte-level BPE that llama.cpp knows by name. It has fewer than `size` ids if merges run out.
+
+    GPT-2's rule ends a word at each combining mark, such as a vowel sign of Hindi, so text that has them gets another.
+    """
     check_size(size, 256 + len(SPECIALS), "bpe")
-    pieces, merges = learn(_byte_level([], []), texts, size - len(SPECIALS), initial_alphabet=byte_characters())
-    return _finished("bpe", _byte_level([piece for piece in pieces if len(piece) > 1], merges))
+    sample = list(texts)
+    words = "qwen35" if sum(map(_marks, sample)) > RARE_MARKS * sum(map(len, sample)) else "gpt-2"
+    pieces, merges = learn(_byte_level([], [], words), sample, size - len(SPECIALS), initial_alphabet=byte_characters())
+    return _finished("bpe", _byte_level([piece for piece in pieces if len(piece) > 1], merges, words))
+
+
+def _marks(text: str) -> int:
+    if text.isascii():
+        return 0
+    codes, counts = np.unique(code_points(text), return_counts=True)
+    return int(counts[[unicodedata.category(chr(code)).startswith("M") for code in codes]].sum())
 
 
 def plain_bytes() -> Tokenizer:
@@ -61,11 +76,11 @@ def check_size(size: int, least: int, kind: str) -> None:
         raise UserError(f"data.vocab_size is {size}, and a {kind} tokenizer needs at least {least}.")
 
 
-def _byte_level(merged: list[str], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
+def _byte_level(merged: list[str], merges: list[tuple[str, str]], words: str = "gpt-2") -> tokenizers.Tokenizer:
     """Ids 0 to 255 are the bytes."""
     ids = {piece: id for id, piece in enumerate(byte_characters() + merged)}
     backend = tokenizers.Tokenizer(models.BPE(ids, merges))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.pre_tokenizer = pretokenizers.named(words)
     backend.decoder = decoders.ByteLevel()
     return backend
 

@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -70,10 +71,15 @@ def _rename(source: Path, target: Path) -> None:
 def _flush(file: Path) -> None:
     with file.open("r+b") as opened:
         os.fsync(opened.fileno())
+        if sys.platform == "darwin":  # there fsync stops at the drive's own cache
+            import fcntl
+
+            with suppress(OSError):  # not every file system has it
+                fcntl.fcntl(opened, fcntl.F_FULLFSYNC)
 
 
 def _flush_folder(folder: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a folder
+    with suppress(OSError):  # Windows cannot open a folder, and some network mounts cannot flush one
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

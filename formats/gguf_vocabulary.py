@@ -1,44 +1,29 @@
-"""Which models GGUF can hold, and how to tell llama.cpp to tokenize as plait does."""
+"""How to tell llama.cpp to tokenize as plait does."""
 
-import json
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+import re
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
-from plait.configs.schema import ModelConfig
-from plait.data.sentencepiece import scores
-from plait.data.tokenizer import Tokenizer
-from plait.formats.llama import spaces_like_llama_2, stock_obstacles
+from tokenizers.models import BPE
 
-LLAMA_3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-# llama.cpp knows pre-tokenizers only by name. Each with its steps, and whether it takes known words whole.
-PRE_TOKENIZERS: dict[str, tuple[list[dict[str, Any]], bool]] = {
-    "gpt-2": ([BYTE_LEVEL], False),
-    "smollm": ([{"type": "Digits", "individual_digits": True}, BYTE_LEVEL], False),
-    "llama-bpe": (
-        [
-            {"type": "Split", "pattern": {"Regex": LLAMA_3_WORDS}, "behavior": "Isolated", "invert": False},
-            BYTE_LEVEL | {"use_regex": False},
-        ],
-        True,
-    ),
-}
-IDLE_MERGE = "<none> <none>"  # llama.cpp insists on a merge, and nothing ever makes this one's halves
+from plait.configs.errors import UserError
+from plait.data import pretokenizers, sentencepiece
+from plait.data.chat import render
+from plait.data.tokenizer import Tokenizer, steps
+
 MOST_STOPS = 3  # GGUF names an end of text, of turn and of message
+CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
 class GgufVocabulary(NamedTuple):
     model: Literal["gpt2", "llama"]  # byte-level BPE by merges, or SentencePiece by scores
     pre: str = "default"
-    merges: Sequence[str] = ()
-    scores: Sequence[float] = ()
+    space_prefix: bool = False  # a space goes before a text, and again after each added token in it
+    chat_prefix: str = ""  # goes before the chat template
 
 
-def obstacles(model: ModelConfig, tokenizer: Tokenizer) -> list[str]:
-    found = stock_obstacles(model)
+def obstacles(tokenizer: Tokenizer) -> list[str]:
+    found = []
     if gguf_vocabulary(tokenizer) is None:
         found.append(f"llama.cpp would not split text as this data.tokenizer ({tokenizer.kind}) does")
     if len(tokenizer.stops) > MOST_STOPS:
@@ -48,21 +33,47 @@ def obstacles(model: ModelConfig, tokenizer: Tokenizer) -> list[str]:
 
 def gguf_vocabulary(tokenizer: Tokenizer) -> GgufVocabulary | None:
     """None if llama.cpp has no tokenizer that gives the same ids."""
-    if tokenizer.kind == "byte":
-        return GgufVocabulary("gpt2", "gpt-2", [IDLE_MERGE])
+    backend, model = tokenizer.backend, tokenizer.backend.model
     if tokenizer.kind == "char":  # SentencePiece with nothing to merge; it spells a space as ▁
-        has_marker = tokenizer.backend.token_to_id("▁") is not None
-        return None if has_marker else GgufVocabulary("llama", scores=[0.0] * tokenizer.size)
-    if piece_scores := scores(tokenizer):
-        return GgufVocabulary("llama", scores=piece_scores) if spaces_like_llama_2(tokenizer) else None
-    definition = json.loads(tokenizer.backend.to_str())  # written out again, so in the library's current form
-    model, pre = definition["model"], definition["pre_tokenizer"] or {}
-    affixed = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
-    stripping = any(token["lstrip"] or token["rstrip"] or token["single_word"] for token in definition["added_tokens"])
-    if model["type"] != "BPE" or definition["normalizer"] or affixed or stripping:
+        return GgufVocabulary("llama") if backend.token_to_id(sentencepiece.SPACE) is None else None
+    if not isinstance(model, BPE) or model.continuing_subword_prefix or model.end_of_word_suffix:
         return None
-    steps = [{key: step[key] for key in step if key != "trim_offsets"} for step in pre.get("pretokenizers", [pre])]
-    for name, known in PRE_TOKENIZERS.items():
-        if (steps, model["ignore_merges"]) == known:
-            return GgufVocabulary("gpt2", name, [" ".join(pair) for pair in model["merges"]] or [IDLE_MERGE])
-    return None
+    if sentencepiece.is_of_this_kind(tokenizer):
+        return with_spaces(tokenizer)
+    if any(token.lstrip or token.rstrip or token.single_word for token in tokenizer.added.values()):
+        return None
+    name = pretokenizers.name_of(backend)
+    if not name or model.ignore_merges != (name == "llama-bpe"):
+        return None
+    return None if steps(backend.normalizer) and not pretokenizers.is_qwen(backend) else GgufVocabulary("gpt2", name)
+
+
+def with_spaces(tokenizer: Tokenizer) -> GgufVocabulary | None:
+    """llama.cpp puts a space before every stretch of text, as Llama 2 does, or before none, as Gemma does.
+
+    transformers' Llama class does neither in every case. It gets the way that is right for the model's own prompts.
+    """
+    always, never = GgufVocabulary("llama", space_prefix=True), GgufVocabulary("llama")
+    for way in (always, never):
+        if spaces_agree(tokenizer, f" a{tokenizer.spelling(tokenizer.end_of_text)}a", way):
+            return way
+    try:
+        prompt = render(tokenizer, CHAT) if tokenizer.chat_template else "a"
+    except UserError:
+        return None
+    ways = (always, never, never._replace(chat_prefix=" "))
+    return next((way for way in ways if spaces_agree(tokenizer, prompt, way)), None)
+
+
+def spaces_agree(tokenizer: Tokenizer, text: str, way: GgufVocabulary) -> bool:
+    added = sorted((token.content for token in tokenizer.added.values() if token.content in text), key=len)
+    parts = re.split(f"({'|'.join(map(re.escape, reversed(added))) or '(?!)'})", way.chat_prefix + text)
+    theirs = "".join(" " * (way.space_prefix and part not in ("", *added)) + part for part in parts)
+    return b"".join(map(tokenizer.piece, tokenizer.encode(text))) == theirs.encode()
+
+
+def for_llama_cpp(tokenizer: Tokenizer) -> Tokenizer:
+    """With the chat template that gives plait's ids there."""
+    if (vocabulary := gguf_vocabulary(tokenizer)) and vocabulary.chat_prefix:
+        return replace(tokenizer, chat_template=f'{{{{ "{vocabulary.chat_prefix}" }}}}{tokenizer.chat_template}')
+    return tokenizer

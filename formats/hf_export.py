@@ -2,32 +2,44 @@
 
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tokenizers
 
 from plait.configs.schema import ModelConfig
+from plait.data import pretokenizers
 from plait.data.tokenizer import Tokenizer
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.dtypes import NAMES
-from plait.formats.llama import CONFIG_NAMES, llama_tensors, reorder_rope, stock_obstacles
-from plait.formats.tensors import Lazy, write_safetensors
+from plait.formats.families import FAMILIES, PLAIT, Family
+from plait.formats.fit import nearest
+from plait.formats.hf_config import write_model
+from plait.formats.pieces import export_pieces
+from plait.formats.tensors import write_safetensors
 from plait.model import table
-from plait.model.table import depth
 
 MODELLING_FILE = Path(__file__).with_name("modeling_plait.py")
+TOKENIZER_FILE = "tokenization_plait.py"
+TOKENIZER_CODE = '''\
+"""Reads tokenizer.json as it is."""
+
+from transformers import PreTrainedTokenizerFast
+
+
+class PlaitTokenizer(PreTrainedTokenizerFast):
+    pass
+'''
+TAGS = "tags: [plait]"  # in the card, it marks a folder as an export
 CARD = """\
 ---
 library_name: transformers
 pipeline_tag: text-generation
-tags: [plait]
+{tags}
 ---
 
 A language model exported by plait: {count:,} parameters in {model.layers} layers of width {model.dim}, with a context
-of {model.seq_len:,} tokens and a vocabulary of {size:,}.
+of {model.context:,} tokens and a vocabulary of {size:,}. It needs transformers 4.51 or later.
 
 ```python
 from transformers import pipeline
@@ -38,57 +50,47 @@ print(generate({prompt})[0]["generated_text"])
 """
 
 
+def choose_family(model: ModelConfig) -> tuple[Family, list[str]]:
+    """A stock family if one fits, and what stands in the way if even modeling_plait.py does not."""
+    family, found = nearest(model, FAMILIES)
+    if found:
+        family, found = nearest(model, [PLAIT])
+    if model.dim % model.heads and not family.any_width:
+        found.append(f"model.dim is {model.dim}, and transformers needs a multiple of model.heads ({model.heads})")
+    return family, found
+
+
+def is_export(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and TAGS.encode() in card.read_bytes().splitlines()
+
+
 def write_hf(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     model, tokenizer, size = checkpoint.config.model, checkpoint.tokenizer, checkpoint.vocabulary.size
+    family, _ = choose_family(model)
     ids = {"bos_token_id": tokenizer.start, "eos_token_id": list(tokenizer.stops) or None}
-    write_json(folder / "config.json", architecture(model) | ids | {"vocab_size": size, "dtype": NAMES[dtype]})
+    write_json(folder / "config.json", write_model(model, family) | ids | {"vocab_size": size, "dtype": NAMES[dtype]})
     write_json(folder / "generation_config.json", ids | {"pad_token_id": tokenizer.end_of_text})
-    write_tokenizer(tokenizer, folder, model.seq_len)
-    if not is_stock(model):
+    # transformers puts Qwen's rules on the tokenizer of any qwen2 model, unless the folder has a class of its own.
+    own_class = family.model_type == "qwen2" and not pretokenizers.is_qwen(tokenizer.backend)
+    write_tokenizer(tokenizer, folder, model.context, own_class)
+    if family is PLAIT:
         shutil.copyfile(MODELLING_FILE, folder / MODELLING_FILE.name)
     card = CARD.format(
+        tags=TAGS,
         model=model,
         count=table.count(model, size),
         size=size,
-        trust="" if is_stock(model) else ", trust_remote_code=True",
+        trust=", trust_remote_code=True" if family is PLAIT else "",
         prompt='[{"role": "user", "content": "Hello"}]' if tokenizer.chat_template else '"The"',
     )
     (folder / "README.md").write_bytes(card.encode())
-
-    def reordered(name: str, tensor: Lazy) -> np.ndarray:
-        return reorder_rope(name, tensor.make(), model.head_dim, to_halves=True)
-
-    tensors = {
-        name: Lazy(tensor.shape, partial(reordered, name, tensor), dtype)
-        for name, tensor in llama_tensors(checkpoint).items()
-    }
+    tensors = export_pieces(checkpoint, dtype, halves=True, gain_offset=family.gain_offset)
     with (folder / "model.safetensors").open("wb") as file:
         write_safetensors(file, tensors, {"format": "pt"})
 
 
-def is_stock(model: ModelConfig) -> bool:
-    return not stock_obstacles(model, ("swiglu", "geglu"))
-
-
-def architecture(model: ModelConfig) -> dict[str, Any]:
-    keys = {theirs: getattr(model, ours) for ours, theirs in CONFIG_NAMES.items()}
-    keys["hidden_act"] = "silu" if model.activation == "swiglu" else "gelu_pytorch_tanh"
-    if is_stock(model):
-        return {"model_type": "llama", "architectures": ["LlamaForCausalLM"]} | keys
-    module = MODELLING_FILE.stem
-    return {
-        "model_type": "plait",  # as "llama", a loader that ignores auto_map would drop the routers in silence
-        "architectures": ["PlaitForCausalLM"],
-        "auto_map": {"AutoConfig": f"{module}.PlaitConfig", "AutoModelForCausalLM": f"{module}.PlaitForCausalLM"},
-        **keys,
-        "num_hidden_layers": depth(model),
-        "num_blocks": model.layers,
-        "gated": model.activation != "gelu",
-        "mhc": model.mhc.model_dump(),
-    }
-
-
-def write_tokenizer(tokenizer: Tokenizer, folder: Path, seq_len: int) -> None:
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, context: int, own_class: bool = False) -> None:
     """Called on a text, it gives what `encode_prompt` does."""
     bos, end = tokenizer.spelling(tokenizer.bos), tokenizer.spelling(next(iter(tokenizer.stops), None))
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
@@ -100,15 +102,18 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, seq_len: int) -> None:
             special_tokens=[{"id": "bos", "ids": [tokenizer.bos], "tokens": [bos]}],
         )
     (folder / "tokenizer.json").write_bytes(backend.to_str().encode())
-    settings = {
+    settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would rebuild parts of tokenizer.json
         "model_input_names": ["input_ids", "attention_mask"],
-        "model_max_length": seq_len,
+        "model_max_length": context,
         "bos_token": bos,
         "eos_token": end,
         "pad_token": end,
         "chat_template": tokenizer.chat_template,
     }
+    if own_class:
+        (folder / TOKENIZER_FILE).write_bytes(TOKENIZER_CODE.encode())
+        settings["auto_map"] = {"AutoTokenizer": [None, f"{Path(TOKENIZER_FILE).stem}.PlaitTokenizer"]}
     given = {name: value for name, value in settings.items() if value}
     write_json(folder / "tokenizer_config.json", given | {"clean_up_tokenization_spaces": False})
 

@@ -5,7 +5,7 @@ import math
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from plait.configs.errors import UserError
-from plait.formats.dtypes import ITEM_BYTES, encode, from_bf16
+from plait.formats.dtypes import NAMES, encode, numpy_type
 from plait.ops.cores import usable_cores
 
 VALUES_AT_ONCE = 1 << 17  # converting this many stays in the processor's cache
@@ -33,8 +33,8 @@ def write_tensors(file: BinaryIO, tensors: Iterable[Lazy], alignment: int = 1) -
         file.write(bytes(-file.tell() % alignment))
         for tensor in tensors:
             values = tensor.make().reshape(math.prod(tensor.shape))
-            if tensor.dtype in ("f32", "i32"):
-                blocks: Iterable[np.ndarray] = [encode(values, tensor.dtype)]
+            if tensor.dtype in NAMES and values.dtype == numpy_type(tensor.dtype):
+                blocks: Iterable[np.ndarray] = [np.ascontiguousarray(values)]
             else:
                 parts = np.split(values, range(VALUES_AT_ONCE, len(values), VALUES_AT_ONCE))
                 blocks = pool.map(partial(encode, dtype=tensor.dtype), parts)
@@ -44,19 +44,23 @@ def write_tensors(file: BinaryIO, tensors: Iterable[Lazy], alignment: int = 1) -
 
 def write_safetensors(file: BinaryIO, tensors: Mapping[str, Lazy], metadata: Mapping[str, str]) -> None:
     """The library's own writer needs every tensor in memory at once."""
-    entries: dict[str, object] = {"__metadata__": metadata}
-    end = 0
-    for name, tensor in tensors.items():
-        start, end = end, end + math.prod(tensor.shape) * ITEM_BYTES[tensor.dtype]
-        entries[name] = {"dtype": tensor.dtype.upper(), "shape": tensor.shape, "data_offsets": (start, end)}
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    file.write(struct.pack("<Q", len(header)) + header)
+    file.write(safetensors_header(tensors, metadata))
     write_tensors(file, tensors.values())
 
 
+def safetensors_header(tensors: Mapping[str, Lazy], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + math.prod(tensor.shape) * numpy_type(tensor.dtype).itemsize
+        entries[name] = {"dtype": tensor.dtype.upper(), "shape": tensor.shape, "data_offsets": (start, end)}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    return struct.pack("<Q", len(header)) + header
+
+
 class TensorFile:
-    """An open safetensors file. Its fp32 tensors stay the same if a run replaces the file meanwhile."""
+    """An open safetensors file. Its tensors stay the same if a run replaces the file meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -76,22 +80,17 @@ class TensorFile:
             raise UserError(f"{self.path} lacks the tensor {name}.")
         if self.shapes[name] != shape:
             raise UserError(f"{self.path}: {name} has the shape {self.shapes[name]}, but its config gives {shape}.")
-        if (dtype := self._file.get_slice(name).get_dtype()) not in ("F32", "F16", "BF16"):
-            raise UserError(f"{self.path}: {name} is stored as {dtype}, and plait reads only F32, F16 and BF16.")
+        if (dtype := self.dtype(name)) not in ("f32", "f16", "bf16"):
+            raise UserError(f"{self.path}: {name} is stored as {dtype}, and plait reads only f32, f16 and bf16.")
+
+    def dtype(self, name: str) -> str:
+        return str(self._file.get_slice(name).get_dtype()).lower()
 
     def read(self, name: str) -> np.ndarray:
-        """As it is stored, except that bf16 comes as fp32."""
+        """In the type that it is stored in."""
+        if self.dtype(name) == "bf16":
+            numpy_type("bf16")  # the library asks NumPy for it by name
         try:
-            if self._file.get_slice(name).get_dtype() != "BF16":
-                return self._file.get_tensor(name)
-            # The library could read these only with ml_dtypes.
-            halves = np.fromfile(self.path, "<u2", math.prod(self.shapes[name]), offset=self._offsets[name])
-            return from_bf16(halves).reshape(self.shapes[name])
+            return self._file.get_tensor(name)
         except (SafetensorError, OSError) as error:
             raise UserError(f"{self.path}: {name} cannot be read ({error}).") from None
-
-    @cached_property
-    def _offsets(self) -> dict[str, int]:
-        with self.path.open("rb") as file:
-            entries = json.loads(file.read(*struct.unpack("<Q", file.read(8))))
-            return {name: file.tell() + entries[name]["data_offsets"][0] for name in self.shapes}

@@ -53,7 +53,7 @@ def test_everything_comes_back(variant, tmp_path):
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_each_version_still_opens_and_means_the_same(version):
     loaded = Checkpoint.load(FIXTURES / f"version-{version}.safetensors")
-    expected = json.loads((FIXTURES / f"version-{version}.json").read_bytes())
+    expected = json.loads((FIXTURES / "expected.json").read_bytes())
     assert (loaded.slots, loaded.progress["step"]) == (RESUMABLE, expected["step"])
     assert loaded.tokenizer.encode_prompt(expected["text"]) == expected["ids"]
     np.testing.assert_allclose(logits(loaded, expected["ids"])[-1], expected["logits"], atol=1e-5)

@@ -94,14 +94,14 @@ def test_half_precision_shards(dtype, bits, tmp_path):
     "setting",
     [
         {"model_type": "gpt2"},
-        {"rope_scaling": {"type": "linear", "factor": 2}},
-        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5}},
+        {"rope_scaling": {"type": "dynamic", "factor": 2}},
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 5e5}},
         {"partial_rotary_factor": 0.5},
         {"attention_bias": True},
         {"mlp_bias": True},
         {"sliding_window": 16},
         {"hidden_act": "relu"},
-        {"head_dim": 64},
+        {"final_logit_softcapping": 30.0},
         {"quantization_config": {"bits": 4}},
     ],
 )

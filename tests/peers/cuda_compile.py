@@ -16,8 +16,8 @@ from plait.model.decoder import Decoder
 from plait.ops.cuda import launch, products
 from plait.ops.cuda.device import Device
 from plait.ops.cuda.operations import CudaOps
-from plait.training.evaluation import Scorer
-from plait.training.synthetic import SyntheticRun
+from plait.training.scoring.evaluation import Scorer
+from plait.training.update.synthetic import SyntheticRun
 
 SMALL = {"model.dim": 128, "model.layers": 1, "model.heads": 2, "model.seq_len": 64, "train.batch_size": 1}
 MODELS = [  # between them they launch every kernel, with its largest tiles

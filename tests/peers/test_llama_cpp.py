@@ -12,11 +12,10 @@ import gguf
 import numpy as np
 import pytest
 import tokenizers
-from tokenizers import pre_tokenizers
 
+from plait.data import pretokenizers
 from plait.data.chat import encode_chat, for_chat
 from plait.formats.export import export
-from plait.formats.gguf_vocabulary import LLAMA_3_WORDS
 from tests.formats.models import AWKWARD, PROMPT, TEXT, VARIANTS, assert_greedy, logits, random_model, tokenizer_of
 
 EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
@@ -57,8 +56,7 @@ def serve(llama_server, tmp_path):
 def llama_3_style():
     ours = tokenizer_of("bpe")
     backend = tokenizers.Tokenizer.from_str(ours.definition)
-    words = pre_tokenizers.Split(tokenizers.Regex(LLAMA_3_WORDS), "isolated")
-    backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.pre_tokenizer = pretokenizers.named("llama-bpe")
     backend.model.ignore_merges = True
     return replace(ours, kind="imported", definition=backend.to_str(), bos=ours.end_of_text)
 
