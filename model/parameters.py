@@ -37,7 +37,7 @@ class Parameters(Mapping[str, Weight]):
     ) -> None:
         """`storage` is the type that the frozen matrices come in. They stay bf16 if the back end can use that."""
         self.ops, self.config = ops, config
-        self.storage: Precision = "bf16" if ops.frozen_bytes(storage) == 2 else "fp32"
+        self.storage = ops.storage(storage, trainable)
         self.table = table(config, rows, lora.rank or 0)
         self.adapter_scale = lora.alpha / lora.rank if lora.alpha and lora.rank else 1.0
         specs = [self._spec(name, parameter, trainable, router_lr) for name, parameter in self.table.items()]
@@ -94,8 +94,9 @@ class Parameters(Mapping[str, Weight]):
             return Spec(name, (sum(heights),), trains)
         blocks = heights if parameter.diagonal else ()
         shape = sum(heights), self._padded(parameter.columns) * (len(blocks) or 1)
-        storage = "fp32" if trains or parameter.router else self.storage
-        return Spec(name, shape, trains, storage, True, router_lr if parameter.router else 1.0, blocks)
+        roundable = parameter.projection or parameter.per_token
+        storage = self.storage if roundable and not trains else "fp32"
+        return Spec(name, shape, trains, storage, roundable, True, router_lr if parameter.router else 1.0, blocks)
 
     def _places(self, parameter: Parameter) -> Iterator[tuple[slice, ...]]:
         """Where each piece lies in the back end's array."""

@@ -4,6 +4,7 @@ It needs no NumPy, so that a config can be sized before that is loaded.
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -49,11 +50,11 @@ class Parameter:
         return math.prod(self.shape)
 
 
-def table(config: ModelConfig, rows: int, rank: int = 0) -> dict[str, Parameter]:
+def table(config: ModelConfig, rows: int, rank: int = 0, layers: Iterable[int] | None = None) -> dict[str, Parameter]:
     """Every weight of a model whose vocabulary has `rows` rows. With a `rank`, only adapters and routers train."""
     embedding = Parameter((Piece("model.embed_tokens.weight", rows),), config.dim, std=TABLE_STD, per_token=True)
     found = {"embedding": embedding}
-    for layer in range(config.layers):
+    for layer in range(config.layers) if layers is None else layers:
         found |= {f"layers.{layer}.{name}": parameter for name, parameter in block(config, layer).items()}
     found["norm"] = gain("model.norm", config.dim)
     if not config.tie_embeddings:
@@ -128,8 +129,15 @@ def router_bias(n: int) -> tuple[float, ...]:
     return (*(math.log(share / (1 - share)) for share in shares), *[0.0] * n, *mix)
 
 
+def census(config: ModelConfig, rows: int, rank: int = 0) -> Iterator[tuple[Parameter, int]]:
+    """Each kind of weight and how many there are, without listing every layer."""
+    first, end = config.mhc.layers
+    for name, parameter in table(config, rows, rank, layers=[first]).items():
+        yield parameter, end - first if parameter.router else config.layers if name.startswith("layers.") else 1
+
+
 def count(config: ModelConfig, rows: int) -> int:
-    return sum(parameter.size for parameter in table(config, rows).values())
+    return sum(parameter.size * copies for parameter, copies in census(config, rows))
 
 
 def depth(config: ModelConfig) -> int:

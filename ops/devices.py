@@ -7,11 +7,14 @@ from importlib import import_module
 from plait.configs.errors import UserError
 from plait.ops.interface import Ops
 
+HOST = "cpu"  # always there, and the reference for the others
 GPUS = ("cuda", "metal")
 
 
 def open_device(device: str, precision: str = "auto", threads: int | None = None) -> Ops:
     """The back end `cpu`, `metal` or `cuda`. Raises UserError, saying why, if it is absent."""
+    if precision == "int8" and device != HOST:
+        raise unavailable(device, "only the CPU has the precision int8")
     ops: Ops = import_module(f"plait.ops.{device}.backend").create(precision, threads)
     return ops
 

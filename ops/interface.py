@@ -5,7 +5,7 @@ width, V the rows of the vocabulary, n the number of mHC streams. Activations ar
 channel count but V is even.
 
 The residual, the streams, routing and log-probabilities are fp32. Every other activation has the *compute type*,
-which is the back end's precision.
+which is the back end's precision or, if that is int8, the faster of the other two.
 
 Ops return new tensors, except that a backward op may overwrite the gradients that it is given. State lives in
 handles (`Weight`, `Cache`), and a backward op adds to the gradient of each weight that it takes, if that trains.
@@ -13,7 +13,7 @@ handles (`Weight`, `Cache`), and a backward op adds to the gradient of each weig
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,7 @@ from plait.ops.types import (
 class Ops(ABC):
     device: str
     precision: Precision
+    compute_bytes: int  # of the compute type
     own_memory = False  # it has memory apart from the host's
     pass_tokens = 4096  # a pass over this many keeps the device busy
     token_multiple = 64  # a pass over any other number of tokens costs as much as over the next multiple
@@ -112,6 +113,21 @@ class Ops(ABC):
         """How many tokens of each sequence to pass with a cache, padding included, in order to read `tokens`."""
         return -(-tokens // self.token_multiple) * self.token_multiple
 
+    def rounding(self, outliers: bool) -> AbstractContextManager[None]:
+        """Under the precision int8, products with roundable weights run in int8 inside this, forward and backward.
+
+        Outside it only weights that are held in int8 do. With `outliers`, a few channels may dwarf the rest.
+        """
+        return nullcontext()
+
+    def int8_pays(self, width: int) -> bool:
+        """Whether a model this wide trains faster in int8."""
+        return False
+
+    @abstractmethod
+    def release(self) -> None:
+        """Ends the back end's threads, and gives cached memory back. It can still be used afterwards."""
+
     def after(self, state: Any, gradient: Any) -> Any:
         """`state`, for ops that are to run anew once `gradient` exists. Only a lazy back end needs telling."""
         return state
@@ -126,9 +142,9 @@ class Ops(ABC):
     def allocate(self, specs: Sequence[Spec]) -> list[Weight]:
         """All zero. Those that train lie one after another; the others have only a value."""
 
-    def frozen_bytes(self, storage: Precision) -> int:
-        """Of one value of a frozen matrix whose source has this type."""
-        return 2 if self.precision == "bf16" else 4
+    def storage(self, source: Precision, training: bool) -> Precision:
+        """The type in which it holds a frozen matrix that comes in the type `source`."""
+        return self.precision
 
     @abstractmethod
     def read(self, weight: Weight, slot: Slot = "value") -> np.ndarray:

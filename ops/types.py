@@ -12,7 +12,7 @@ Positions: TypeAlias = Any
 Cache: TypeAlias = Any
 
 Function: TypeAlias = Callable[..., tuple[Tensor, ...]]
-Precision: TypeAlias = Literal["fp32", "bf16"]
+Precision: TypeAlias = Literal["fp32", "bf16", "int8"]
 Slot: TypeAlias = Literal["value", "gradient", "mean", "variance"]  # the last two are the optimizer's moments
 
 ROUTER_EPS = 1e-6
@@ -27,6 +27,7 @@ class Spec:
     shape: tuple[int, ...]
     trains: bool = True
     storage: Precision = "fp32"  # a frozen weight is held once, in this type
+    roundable: bool = False  # products with it may run in int8
     decay: bool = False
     lr_scale: float = 1.0
     blocks: tuple[int, ...] = ()  # the heights of equally wide blocks on the diagonal, outside which it stays zero

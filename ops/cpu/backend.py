@@ -1,11 +1,14 @@
 """Opens the CPU back end."""
 
+from typing import cast
+
 from plait.ops import cores
 from plait.ops.cpu import processor
 from plait.ops.cpu.operations import CpuOps
 from plait.ops.interface import Ops
+from plait.ops.types import Precision
 
 
 def create(precision: str, threads: int | None) -> Ops:
-    bf16 = processor.BF16 if precision == "auto" else precision == "bf16"
-    return CpuOps("bf16" if bf16 else "fp32", threads or cores.usable_cores())
+    fastest = "bf16" if processor.BF16 else "fp32"
+    return CpuOps(cast(Precision, fastest if precision == "auto" else precision), threads or cores.usable_cores())

@@ -3,13 +3,13 @@
 import math
 
 from plait.ops.cpu.language import Pointer, Vec, helper
-from plait.ops.cpu.vector import as_bits, from_bits, per_word, select, sqrt, to_float
+from plait.ops.cpu.vector import ROUNDER, as_bits, from_bits, per_word, select, sqrt, to_float
 
 where = select
 INFINITY, NAN = math.inf, math.nan
 LOG2_E = 1 / math.log(2)
 LN2_HIGH, LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # small multiples of the first are exact
-ROUNDER = 1.5 * 2**23 + 126  # x + ROUNDER has round(x) + 126 in its last bits: the exponent field of 2^(round(x) - 1)
+EXPONENT = ROUNDER + 126  # x + EXPONENT has round(x) + 126 in its last bits: the exponent field of 2^(round(x) - 1)
 
 
 @helper
@@ -28,8 +28,8 @@ def clip(x: Vec, low: float, high: float) -> Vec:
 def exp(x: Vec) -> Vec:
     """2^(n-1)·2e^r for x = n·ln 2 + r, by a minimax polynomial. The clip's ends give exactly 0 and ∞."""
     x = clip(x, -87.5, 89.5)
-    shifted = x * LOG2_E + ROUNDER
-    n = shifted - ROUNDER
+    shifted = x * LOG2_E + EXPONENT
+    n = shifted - EXPONENT
     r = x - n * LN2_HIGH - n * LN2_LOW
     doubled = 2 + r * (1.99999941 + r * (0.999982985 + r * (0.33335273 + r * (0.0837959303 + r * 0.0165806165))))
     return doubled * from_bits(as_bits(shifted) << 23)
@@ -41,8 +41,8 @@ def exp_for(operand: Pointer, x: Vec) -> Vec:
     if per_word(operand) == 1:
         return exp(x)
     x = clip(x * LOG2_E, -126.0, 129.0)
-    shifted = x + ROUNDER
-    r = x - (shifted - ROUNDER)
+    shifted = x + EXPONENT
+    r = x - (shifted - EXPONENT)
     return (2 + r * (1.38656586 + r * (0.484421939 + r * 0.110017862))) * from_bits(as_bits(shifted) << 23)
 
 

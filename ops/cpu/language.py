@@ -17,7 +17,7 @@ Own: TypeAlias = Any  # a pointer into the thread's scratch memory
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-ITEM_BYTES = {"f32": 4, "i32": 4, "bf16": 2, "i64": 8}
+ITEM_BYTES = {"f32": 4, "i32": 4, "bf16": 2, "i8": 1, "u8": 1, "i64": 8}
 ARITHMETIC = ("add", "sub", "mul", "truediv", "and_", "or_", "xor", "lshift", "rshift")
 COMPARISONS = {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">=", operator.eq: "=="}
 
@@ -30,8 +30,8 @@ class Address(NamedTuple):
     """A pointer while code is being emitted.
 
     With `lanes`, it points into panels: `p[c]` is the vector of channel c, and `width` the channels in a panel.
-    In bf16 two neighbouring channels share each 32-bit word. Without, it points into a plain matrix: `p[i]` is one
-    number, and `width` the distance between rows.
+    Two neighbouring channels share each 32-bit word in bf16, and four in int8. Without, it points into a plain
+    matrix: `p[i]` is one number, and `width` the distance between rows.
     """
 
     base: Any

@@ -13,9 +13,9 @@ def product(b: Builder, c: Address, x: Address, y: Address, *sizes: Value) -> No
     """product(c, x, y, rows, columns, depth, accumulate): c (+)= x·y.
 
     x is a matrix [rows, depth], and y a panel with `depth` channels, of which `columns` lanes count.
-    c is an fp32 panel or matrix. In bf16 the depth is even. x may be bf16 where y is fp32.
+    c is an fp32 panel or matrix. The depth is whole words. x may be bf16 where y is fp32. int8 leaves int32 in c.
     """
-    routine = by_dots if y.lanes == 1 else by_amx if AMX and y.kind == "bf16" else by_vectors
+    routine = by_dots if y.lanes == 1 else by_amx if AMX and y.kind != "f32" else by_vectors
     call(b, routine, c, x, y, *sizes)
 
 
@@ -54,11 +54,11 @@ def edge(b: Builder, *args: Value) -> None:
 
 
 def by_amx(c: Pointer, x: Pointer, y: Pointer, rows: int, columns: int, depth: int, accumulate: int) -> None:
-    tiled_rows = rows // AMX_SIDE * AMX_SIDE if depth >= 2 * AMX_SIDE else 0
+    tiled_rows = rows // AMX_SIDE * AMX_SIDE if depth >= AMX_SIDE * per_word(y) else 0
     tiled_columns = columns // AMX_SIDE * AMX_SIDE
     k = 0
     while k < depth:
-        part = depth - k if depth - k < 3 * DEPTH_WORDS else 2 * DEPTH_WORDS
+        part = depth - k if depth - k < 3 * DEPTH_WORDS // 2 * per_word(y) else DEPTH_WORDS * per_word(y)
         for row in range(0, tiled_rows, 2 * AMX_SIDE):
             for column in range(0, tiled_columns, 2 * AMX_SIDE):
                 height, breadth = min(tiled_rows - row, 2 * AMX_SIDE), min(tiled_columns - column, 2 * AMX_SIDE)

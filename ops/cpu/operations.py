@@ -10,12 +10,13 @@ from plait.ops import cores
 from plait.ops.cpu import processor
 from plait.ops.cpu.kernels.attention import Attention
 from plait.ops.cpu.kernels.head import Head
+from plait.ops.cpu.kernels.int8 import ROTATED
 from plait.ops.cpu.kernels.optimizer import Optimizer
 from plait.ops.cpu.kernels.streams import Streams
 from plait.ops.cpu.profiler import profile
-from plait.ops.cpu.tensors import Tensor, from_array, to_array, to_panels
+from plait.ops.cpu.tensors import Rounded, Tensor, from_array, over, to_array, to_panels
 from plait.ops.cpu.weights import Weight, allocate
-from plait.ops.types import Precision, Slot, Spec, Timing
+from plait.ops.types import Layout, Precision, Slot, Spec, Timing
 
 
 class CpuOps(Attention, Streams, Head, Optimizer):
@@ -27,6 +28,9 @@ class CpuOps(Attention, Streams, Head, Optimizer):
 
     def peak_memory(self) -> int:
         return cores.peak_memory()
+
+    def release(self) -> None:
+        self.pool.close()
 
     def profile(self, run: Callable[[], object]) -> list[Timing]:
         return profile(self, run)
@@ -43,15 +47,23 @@ class CpuOps(Attention, Streams, Head, Optimizer):
     def allocate(self, specs: Sequence[Spec]) -> list[Weight]:
         return allocate(specs)
 
-    def frozen_bytes(self, storage: Precision) -> int:
-        """fp32 products read bf16 weights too, exactly."""
-        return 2 if "bf16" in (storage, self.precision) else 4
+    def storage(self, source: Precision, training: bool) -> Precision:
+        """fp32 products read bf16 weights too, exactly. Training keeps the exact weights, for its held-out loss."""
+        if self.precision == "int8" and not training:
+            return "int8"
+        return "bf16" if "bf16" in (source, self.kind) else "fp32"
 
     def read(self, weight: Weight, slot: Slot = "value") -> np.ndarray:
+        if weight.scales:
+            ids = np.arange(weight.value.count)[None]
+            return self.numpy(self.embed(weight, from_array(ids), Layout.of(ids))).T.copy()
         return np.ascontiguousarray(weight.slots[slot].contents(), np.float32)
 
     def write(self, weight: Weight, array: np.ndarray, slot: Slot = "value") -> None:
-        weight.slots[slot].contents()[...] = array
+        if weight.scales:
+            self.rounded_rows(over(array), ROTATED, Rounded(weight.value, weight.scales))
+        else:
+            weight.slots[slot].contents()[...] = array
 
     @contextmanager
     def shared(self, weights: Sequence[Weight], slot: Slot) -> Iterator[np.ndarray]:

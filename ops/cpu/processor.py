@@ -33,10 +33,16 @@ TILE_ROWS = 6
 TILE_VECTORS = 4 if LANES == 16 or ARM else 2  # a tile takes 24 of 32 registers, or 12 of 16
 BF16 = LANES == 16 and has("avx512bf16")
 AMX = BF16 and has("amx-bf16") and request_amx()
+VNNI = has("avx512vnni") or (LANES == 8 and has("avxvnni"))
+BYTE_PAIRS = not VNNI and has("avx512bw" if LANES == 16 else "avx2")  # vpmaddubsw, whose sums of two have 16 bits
+INT8 = VNNI or BYTE_PAIRS or (ARM and has("dotprod"))
+# x86 multiplies signed bytes by unsigned ones, so the right operand is offset. 2·90·180 still fits in 16 bits.
+INT8_LEVELS, INT8_OFFSET = (90, 90) if BYTE_PAIRS else (127, 128 * VNNI)
+RIGHT_INT8 = "u8" if INT8_OFFSET else "i8"
 BLOCK = 64 if AMX else 48  # rows of a product that are finished together, while they are in the first cache
 LINE = 64  # bytes
 
 
 def instructions() -> str:
     vectors = "NEON" if ARM else {16: "AVX-512", 8: "AVX2" if has("avx2") else "AVX"}.get(LANES, "128-bit vectors")
-    return vectors + (", AMX" if AMX else " BF16" if BF16 else "")
+    return vectors + (", AMX" if AMX else " BF16" if BF16 else " VNNI" if VNNI else "")

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from plait.ops.cpu.language import ITEM_BYTES
+from plait.ops.cpu.processor import BF16
 from plait.ops.cpu.program import Launch, Program
 from plait.ops.cpu.tensors import Buffer, Tensor, from_array
 from plait.ops.cpu.threads import Pool
@@ -23,7 +25,8 @@ class Recorder(Ops):
 
     def __init__(self, precision: Precision, threads: int) -> None:
         self.precision, self.threads = precision, threads
-        self.kind = "bf16" if precision == "bf16" else "f32"  # the compute type
+        self.kind = "bf16" if precision == "bf16" or (precision == "int8" and BF16) else "f32"  # the compute type
+        self.compute_bytes = ITEM_BYTES[self.kind]
         self.pass_tokens = 256 * threads  # more would push the activations out of the cache
         self.filling_shape = 128, 4 * threads
         self.pool = Pool(threads)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 from plait.ops.cpu.language import ITEM_BYTES
 from plait.ops.cpu.processor import LINE, PANEL
 
-DTYPES = {"f32": np.float32, "i32": np.int32, "bf16": bfloat16}
+DTYPES = {"f32": np.float32, "i32": np.int32, "bf16": bfloat16, "i8": np.int8}
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -120,6 +120,17 @@ def matrix(kind: str, rows: int, columns: int) -> Tensor:
     return new_tensor(kind, 0, rows, stride(kind, columns), (rows, columns))
 
 
+class Rounded(NamedTuple):
+    """A product's operand in int8."""
+
+    values: Tensor
+    scales: Tensor  # of panels, one channel; of a matrix, two rows: each row's scale, and what undoes INT8_OFFSET
+
+
+def rounded_matrix(rows: int, columns: int, kind: str = "i8") -> Rounded:
+    return Rounded(matrix(kind, rows, round_up(columns, 4)), matrix("f32", 2, rows))
+
+
 def scratch_matrix(kind: str, rows: int, columns: int) -> Scratch:
     return Scratch(kind, 0, rows, stride(kind, columns))
 
@@ -133,6 +144,14 @@ def from_array(array: np.ndarray) -> Tensor:
     tensor = flat_array("f32" if array.dtype.kind == "f" else "i32", *array.shape)
     tensor.contents()[...] = array
     return tensor
+
+
+def over(array: np.ndarray) -> Tensor:
+    """A matrix on the array's own memory, unless that has to be converted."""
+    kind = "bf16" if array.dtype == bfloat16 else "f32"
+    buffer = Buffer(array.nbytes)
+    buffer.memory = np.ascontiguousarray(array, DTYPES[kind]).reshape(-1).view(np.uint8)
+    return Tensor(buffer, kind, 0, len(array), array.shape[1], array.shape)
 
 
 def to_panels(array: np.ndarray, kind: str) -> Tensor:

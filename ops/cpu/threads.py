@@ -23,7 +23,6 @@ from plait.ops.cpu.vector import at
 FLUSH_DENORMALS = 0x9FC0  # they are a hundred times slower on some processors
 SPINS = 200  # before a waiting thread offers its core to others
 LINGER = 3000  # waits for another run, about a millisecond in all, before a thread goes to sleep
-IDLE_SECONDS = 0.5  # after which a sleeping thread ends
 
 RUNS, FINISHED, CURSORS = range(3)  # a program's counters, each on its own cache lines
 TICKET, YIELD, SCRATCH, SCRATCH_SIZE, PROFILING = range(5)  # the pool's settings
@@ -128,7 +127,8 @@ class Pool:
         self.serve = native(serve, ["i64_0"] * 6 + ["int"])
         self.job: Callable[[int], None] | None = None
         self.lock = threading.Lock()  # held while a program runs
-        self.alarms: dict[int, threading.Lock] = {}  # of the threads that are alive; releasing one wakes its thread
+        self.helpers: dict[int, tuple[threading.Thread, threading.Lock]] = {}  # each with the alarm that wakes it
+        weakref.finalize(self, wake, self.helpers).atexit = False
         self.arena: Callable[[], Arena | None] = lambda: None  # it lasts as long as some program does
 
     def reserve(self, arena_size: int, scratch_size: int) -> Arena:
@@ -144,21 +144,38 @@ class Pool:
     def run(self, job: Callable[[int], None]) -> None:
         """`job(thread)` calls `serve`, and keeps its program alive for as long as a thread is inside."""
         self.job = job
-        for thread in range(1, self.threads):
-            if (alarm := self.alarms.get(thread)) is None:
-                self.alarms[thread] = threading.Lock()
-                threading.Thread(target=self.work, args=(thread,), daemon=True).start()
-            elif alarm.locked():
-                alarm.release()
+        for number in range(1, self.threads):
+            if number not in self.helpers:
+                alarm = threading.Lock()
+                thread = threading.Thread(target=work, args=(weakref.ref(self), number, alarm), daemon=True)
+                self.helpers[number] = thread, alarm
+                thread.start()
+        wake(self.helpers)
         try:
             job(0)
         finally:
             self.job = None
 
-    def work(self, thread: int) -> None:
-        """If it ends just as a run begins, the others do its tasks that once."""
-        while self.alarms[thread].acquire(timeout=IDLE_SECONDS):
-            if job := self.job:
-                job(thread)
-            del job
-        del self.alarms[thread]
+    def close(self) -> None:
+        """Ends the threads. The next run starts new ones."""
+        with self.lock:
+            helpers = dict(self.helpers)
+            self.helpers.clear()
+            wake(helpers)
+            for thread, _ in helpers.values():
+                thread.join()
+
+
+def wake(helpers: dict[int, tuple[threading.Thread, threading.Lock]]) -> None:
+    for _, alarm in helpers.values():
+        if alarm.locked():
+            alarm.release()
+
+
+def work(owner: "weakref.ref[Pool]", number: int, alarm: threading.Lock) -> None:
+    """A helper's life, which ends when its pool is closed or gone."""
+    while alarm.acquire() and (pool := owner()) and number in pool.helpers:
+        job, pool = pool.job, None
+        if job:
+            job(number)
+        del job

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 
 from llvmlite import ir
 
 from plait.ops.cpu.language import ITEM_BYTES, Address, primitive
-from plait.ops.cpu.processor import AMX, BF16, LANES, LINE, TILE_ROWS, TILE_VECTORS
+from plait.ops.cpu.processor import AMX, ARM, BF16, BYTE_PAIRS, INT8, LANES, LINE, TILE_ROWS, TILE_VECTORS, VNNI
 from plait.ops.cpu.vector import (
     BYTES,
     F32,
@@ -17,6 +18,7 @@ from plait.ops.cpu.vector import (
     I64,
     Builder,
     Value,
+    across_lanes,
     alike,
     as_bits,
     broadcast,
@@ -24,7 +26,6 @@ from plait.ops.cpu.vector import (
     from_bits,
     hint,
     invoke,
-    lane_sum,
     read,
     read_some,
     shuffle,
@@ -79,7 +80,9 @@ def word_at(b: Builder, p: Address, row: Value | int, column: Value | int) -> Va
 
 
 def multiply_add(b: Builder, kind: str, total: Value, x: Value, y: Value) -> Value:
-    """total + x·y for each word. In bf16 a word holds two numbers, and both products are added."""
+    """total + x·y for each word. A word holds two bf16 or four int8, and all their products are added."""
+    if ITEM_BYTES[kind] == 1:
+        return from_bits(b, add_byte_products(b, *(as_bits(b, v) for v in (total, x, y))))
     if kind == "f32":
         return invoke(b, f"llvm.fmuladd.{suffix(FLOATS)}", FLOATS, x, y, total)
     if BF16:
@@ -87,6 +90,32 @@ def multiply_add(b: Builder, kind: str, total: Value, x: Value, y: Value) -> Val
     for half in (0, 1):
         total = multiply_add(b, "f32", total, half_of(b, x, half), half_of(b, y, half))
     return total
+
+
+def add_byte_products(b: Builder, total: Value, x: Value, y: Value) -> Value:
+    """x is signed, and on x86 y is unsigned."""
+    octets, shorts = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
+    if VNNI:
+        return invoke(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", total.type, total, y, x)
+    x, y = b.bitcast(x, octets), b.bitcast(y, octets)
+    if BYTE_PAIRS:
+        names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if LANES > 8 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+        pairs = invoke(b, f"llvm.x86.{names[0]}", shorts, y, x)
+        return b.add(total, invoke(b, f"llvm.x86.{names[1]}", total.type, pairs, shorts([1] * 2 * LANES)))
+    if ARM and INT8:
+        return invoke(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, x, y)
+    products = b.mul(*(b.sext(v, ir.VectorType(I32, 4 * LANES)) for v in (x, y)))
+    for place in range(4):
+        total = b.add(total, shuffle(b, products, products, range(place, 4 * LANES, 4)))
+    return total
+
+
+def plus(b: Builder, kind: str, x: Value, y: Value) -> Value:
+    """Sums of int8 products are int32, though they are kept where fp32 would be."""
+    if ITEM_BYTES[kind] > 1:
+        return b.fadd(x, y)
+    whole = ir.VectorType(I32, x.type.count) if isinstance(x.type, ir.VectorType) else I32
+    return b.bitcast(b.add(b.bitcast(x, whole), b.bitcast(y, whole)), x.type)
 
 
 def half_of(b: Builder, pairs: Value, half: int) -> Value:
@@ -109,7 +138,7 @@ def vector_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, col
     The columns are up to TILE_VECTORS whole vectors, or part of one.
     """
     depth, accumulate = rest
-    steps, mixed = b.udiv(depth, I64(4 // ITEM_BYTES[x.kind])), x.kind != y.kind
+    steps, mixed = b.udiv(depth, I64(4 // ITEM_BYTES[x.kind])), ITEM_BYTES[x.kind] < ITEM_BYTES[y.kind]
     for height in cases(b, rows, TILE_HEIGHTS):
         for whole in cases(b, b.udiv(columns, I64(LANES)), range(0 if c.lanes == 0 else 1, TILE_VECTORS + 1)):
             vectors = max(whole, 1)
@@ -136,7 +165,7 @@ def vector_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, col
                 for (r, v), total in totals.items():
                     place = word_at(b, c, r, v * LANES)
                     before = read(b, place, FLOATS) if whole else read_some(b, place, FLOATS, columns)
-                    b.store(b.fadd(b.load(total), before), total)
+                    b.store(plus(b, y.kind, b.load(total), before), total)
             for (r, v), total in totals.items():
                 if whole:
                     write(b, word_at(b, c, r, v * LANES), b.load(total))
@@ -148,13 +177,14 @@ def vector_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, col
 def dot_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, depth: Value, accumulate: Value) -> None:
     """c[rows] (+)= x[rows, depth]·y[depth] for 1 or DOT_ROWS rows, with the lanes along the depth."""
     steps = b.udiv(depth, I64(4 // ITEM_BYTES[y.kind]))
-    whole, stored = b.and_(steps, I64(-LANES)), FLOATS if x.kind == y.kind else ir.VectorType(I16, LANES)
+    whole, mixed = b.and_(steps, I64(-LANES)), ITEM_BYTES[x.kind] < ITEM_BYTES[y.kind]
+    stored = ir.VectorType(I16, LANES) if mixed else FLOATS
 
     def in_row(r: int, k: Value) -> Value:
-        return byte_at(b, word_at(b, x, r, 0), k, 4 if x.kind == y.kind else 2)
+        return byte_at(b, word_at(b, x, r, 0), k, 2 if mixed else 4)
 
     def add(total: Value, own: Value, shared: Value) -> None:
-        own = own if x.kind == y.kind else half_of(b, b.zext(own, ir.VectorType(I32, LANES)), 0)
+        own = half_of(b, b.zext(own, ir.VectorType(I32, LANES)), 0) if mixed else own
         b.store(multiply_add(b, y.kind, b.load(total), own, shared), total)
 
     for height in cases(b, rows, (DOT_ROWS, 1)):
@@ -171,7 +201,7 @@ def dot_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, depth:
         for r, total in enumerate(totals):
             place = byte_at(b, c.base, r, 4)
             before = b.select(b.trunc(accumulate, ir.IntType(1)), read(b, place, F32), F32(0))
-            write(b, place, b.fadd(before, lane_sum(b, b.load(total))))
+            write(b, place, plus(b, y.kind, before, across_lanes(b, b.load(total), partial(plus, b, y.kind))))
 
 
 @primitive
@@ -211,12 +241,12 @@ def configure_amx(b: Builder) -> None:
 
 @primitive
 def amx_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, columns: Value, *rest: Value) -> None:
-    """Like `vector_tile` in bf16, for 16 or 32 rows and columns and a depth of at least 32.
+    """Like `vector_tile` in bf16 or int8, for 16 or 32 rows and columns and a depth of at least 16 words.
 
-    A ragged end is done as the last 32 of the depth, on a copy of x in which what was already counted is zero.
+    A ragged end is done as the last 16 words, on a copy of x in which what was already counted is zero.
     """
     depth, accumulate = rest
-    steps = b.udiv(depth, I64(2))
+    steps, multiply = b.udiv(depth, I64(4 // ITEM_BYTES[x.kind])), "tdpbf16ps" if x.kind == "bf16" else "tdpbsud"
     whole, last = b.and_(steps, I64(-AMX_SIDE)), b.sub(steps, I64(AMX_SIDE))
     ragged = b.icmp_signed(">", steps, whole)
     end = Address(b.bitcast(variable(b, FLOATS, 2 * AMX_SIDE), BYTES), I64(AMX_SIDE), "f32", 0)
@@ -230,7 +260,7 @@ def amx_tile(b: Builder, c: Address, x: Address, y: Address, rows: Value, column
                 move_tile(b, f"tileloadd {{}}, %tmm{4 + i}", left, i * AMX_SIDE, column)
             if i == 0:
                 move_tile(b, f"tileloadd {{}}, %tmm{6 + j}", y, k, j * AMX_SIDE)
-            assemble(b, f"tdpbf16ps %tmm{6 + j}, %tmm{4 + i}, %tmm{2 * i + j}")
+            assemble(b, f"{multiply} %tmm{6 + j}, %tmm{4 + i}, %tmm{2 * i + j}")
 
     for height in cases(b, rows, (2 * AMX_SIDE, AMX_SIDE)):
         for breadth in cases(b, columns, (2 * AMX_SIDE, AMX_SIDE)):

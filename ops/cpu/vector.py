@@ -8,14 +8,15 @@ from typing import Any, TypeAlias
 from llvmlite import binding, ir
 
 from plait.ops.cpu.language import ARITHMETIC, COMPARISONS, ITEM_BYTES, Address, overloads, primitive, symbol
-from plait.ops.cpu.processor import PANEL
+from plait.ops.cpu.processor import INT8_OFFSET, PANEL
 
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
 
 F32, I1, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 BYTES = I8.as_pointer()
-STORED = {"f32": F32, "i32": I32, "bf16": I16, "i64": I64}
+STORED = {"f32": F32, "i32": I32, "bf16": I16, "i8": I8, "u8": I8, "i64": I64}
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the last bits
 ENTRY = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, BYTES])  # arguments, task, scratch memory
 
 # For emitting code
@@ -90,6 +91,11 @@ def rounded(b: Builder, x: Value) -> Value:
     return b.add(*alike(b, b.bitcast(x, ir.VectorType(I32, x.type.count)), I32(0x8000)))
 
 
+def byte_bits(b: Builder, x: Value, offset: int) -> Value:
+    """Words whose last byte is the whole number nearest to x, plus `offset`."""
+    return as_bits(b, arithmetic("add", b, x, F32(ROUNDER + offset)))
+
+
 def call(b: Builder, routine: Callable[..., None], *args: Any) -> None:
     """Call a function that is compiled on its own, once for all the kernels that use it."""
     name = symbol(routine, [f"{a.kind}_{a.lanes}" if isinstance(a, Address) else "int" for a in args])
@@ -140,7 +146,7 @@ def splat(b: Builder, like: Address, value: Value) -> Value:
 
 @primitive
 def lane_numbers(b: Builder, like: Address) -> Value:
-    return ir.VectorType(I32, like.lanes)(list(range(like.lanes)))
+    return ir.VectorType(I32, like.lanes or PANEL)(list(range(like.lanes or PANEL)))
 
 
 @primitive
@@ -177,11 +183,31 @@ def high_product(b: Builder, x: Value, factor: Value) -> Value:
     return b.trunc(b.lshr(*alike(b, product, I64(32))), x.type)
 
 
+def across_lanes(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while (half := x.type.count // 2) > 0:
+        x = combine(shuffle(b, x, x, range(half)), shuffle(b, x, x, range(half, 2 * half)))
+    return b.extract_element(x, I32(0))
+
+
 @primitive
 def lane_sum(b: Builder, x: Value) -> Value:
-    while (half := x.type.count // 2) > 0:
-        x = b.fadd(shuffle(b, x, x, range(half)), shuffle(b, x, x, range(half, 2 * half)))
-    return b.extract_element(x, I32(0))
+    return across_lanes(b, x, b.fadd)
+
+
+@primitive
+def lane_max(b: Builder, x: Value) -> Value:
+    """Of integers."""
+    return b.sext(across_lanes(b, x, lambda y, z: b.select(b.icmp_signed(">", y, z), y, z)), I64)
+
+
+@primitive
+def butterflies(b: Builder, x: Value) -> Value:
+    """The Hadamard transform across the lanes, unscaled."""
+    numbers = range(x.type.count)
+    for bit in (1 << level for level in range(x.type.count.bit_length() - 1)):
+        signs, partner = x.type([-1.0 if lane & bit else 1.0 for lane in numbers]), [lane ^ bit for lane in numbers]
+        x = invoke(b, f"llvm.fmuladd.{suffix(x.type)}", x.type, x, signs, shuffle(b, x, x, partner))
+    return x
 
 
 # Pointers. `p + i` moves on by i channels (an even number in bf16), or by i numbers in a matrix.
@@ -199,7 +225,7 @@ def lanes(b: Builder, p: Address) -> Value:
 
 @primitive
 def per_word(b: Builder, p: Address) -> Value:
-    """Numbers in 32 bits: 2 in bf16, else 1."""
+    """Numbers in 32 bits."""
     return I64(4 // ITEM_BYTES[p.kind])
 
 
@@ -218,7 +244,7 @@ def flat(b: Builder, p: Address) -> Address:
 @primitive
 def words(b: Builder, p: Address) -> Address:
     """Like `flat`, in 32-bit words."""
-    return Address(p.base, b.lshr(flat(b, p).width, I64(int(p.kind == "bf16"))), "f32", 0)
+    return Address(p.base, b.udiv(flat(b, p).width, per_word(b, p)), "f32", 0)
 
 
 @overloads(operator.getitem)
@@ -234,11 +260,21 @@ def load(b: Builder, p: Address, index: Value) -> Value:
 
 @overloads(operator.setitem)
 def store(b: Builder, p: Address, index: Value, value: Any) -> None:
-    """`p[c] = x, y` sets the channels c and c + 1, which is the only way to write bf16 panels."""
+    """`p[c] = x, y` sets the channels c and c + 1, which is the only way to write bf16 panels.
+
+    int8 takes four values, and rounds them.
+    """
     address = arithmetic("add", b, p, index).base
     if not isinstance(value, tuple):
         vector = broadcast(b, value, ir.VectorType(STORED[p.kind], p.lanes or 1))
         write(b, address, vector)
+    elif p.kind in ("i8", "u8"):
+        offset = INT8_OFFSET if p.kind == "u8" else 128
+        word, *others = (byte_bits(b, x, offset) for x in value)
+        for place, bits in enumerate(others, 1):
+            word = b.add(word, b.shl(*alike(b, bits, I32(8 * place))))
+        word = b.sub(*alike(b, word, I32(0x4B400000 + 0x40000000 - 2**32)))  # what is left of ROUNDER's bits
+        write(b, address, word if p.kind == "u8" else b.xor(*alike(b, word, I32(0x80808080 - 2**32))))
     elif p.kind == "bf16":
         low, high = (rounded(b, x) for x in value)
         write(b, address, b.or_(b.lshr(*alike(b, low, I32(16))), b.and_(*alike(b, high, I32(-0x10000)))))
@@ -257,6 +293,8 @@ def load_run(b: Builder, p: Address, index: Value, count: Value) -> Value:
             b.store(read(b, address, stored), result)
         with part:
             b.store(read_some(b, address, stored, count), result)
+    if p.kind == "i8":
+        return to_float(b, b.load(result))
     if p.kind != "bf16":
         return b.load(result)
     return from_bits(b, b.shl(*alike(b, b.zext(b.load(result), ir.VectorType(I32, PANEL)), I32(16))))
@@ -269,6 +307,8 @@ def store_run(b: Builder, p: Address, index: Value, x: Value, count: Value) -> N
     if p.kind == "bf16":
         halves = b.bitcast(rounded(b, x), ir.VectorType(I16, 2 * x.type.count))
         x = shuffle(b, halves, halves, range(1, 2 * x.type.count, 2))
+    elif p.kind in ("i8", "u8"):
+        x = b.trunc(byte_bits(b, x, INT8_OFFSET * (p.kind == "u8")), ir.VectorType(I8, x.type.count))
     with b.if_else(b.icmp_signed(">=", count, I64(x.type.count)), likely=True) as (whole, part):
         with whole:
             write(b, address, x)

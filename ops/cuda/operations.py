@@ -37,7 +37,7 @@ class CudaOps(Ops):
     def __init__(self, hardware: Device, precision: Precision) -> None:
         self.hardware, self.precision = hardware, precision
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        self.copy_bytes = 2 * (precision == "bf16")
+        self.compute_bytes, self.copy_bytes = self.dtype.itemsize, 2 * (precision == "bf16")
 
     def describe(self) -> str:
         return self.hardware.describe()
@@ -53,6 +53,9 @@ class CudaOps(Ops):
         return (
             min(tokens * head[0] * self.dtype.itemsize, CHUNK_BYTES) + 3 * tokens * max(largest) * self.dtype.itemsize
         )
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
 
     def input(self, array: np.ndarray) -> Tensor:
         return self.hardware.input(array)

@@ -115,10 +115,9 @@ def add_product(total, x, weight, row, column, INPUTS: tl.constexpr):
     N: tl.constexpr = total.shape[1]
     for k in range(0, INPUTS, K):
         if len(weight.block_shape) == 2:
-            w = weight.load([k, column])
+            total = dot(x.load([row, k]), weight.load([k, column]), total)
         else:
-            w = weight.load([0, column, k]).reshape(N, K).T
-        total = dot(x.load([row, k]), w, total)
+            total = dot(x.load([row, k]), weight.load([0, column, k]).reshape(N, K).T, total)
     return total
 
 

@@ -27,7 +27,7 @@ class MetalOps(Attention, Streams, Head, Optimizer):
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
         self.dtype = mx.bfloat16 if precision == "bf16" else mx.float32
-        self.copy_bytes = 2 * (precision == "bf16")
+        self.compute_bytes, self.copy_bytes = self.dtype.size, 2 * (precision == "bf16")
         self.alive = WeakSet()
 
     def describe(self) -> str:
@@ -40,6 +40,9 @@ class MetalOps(Attention, Streams, Head, Optimizer):
 
     def peak_memory(self) -> int:
         return mx.get_peak_memory()
+
+    def release(self) -> None:
+        mx.clear_cache()
 
     def input(self, array: np.ndarray) -> mx.array:
         return mx.array(array)

@@ -74,7 +74,8 @@ class Rig:
 
     def __init__(self, device, precision, threads=None):
         self.ops = (open_device if device == "cpu" else opened)(device, precision, threads)
-        self.tolerance = TOLERANCE[precision]
+        self.precision = "bf16" if self.ops.compute_bytes == 2 else "fp32"  # of activations
+        self.tolerance = TOLERANCE[self.precision]
         self.random = np.random.default_rng(0)
         self.made = {}
 
@@ -95,7 +96,7 @@ class Rig:
 
     def rounded(self, array):
         """To values that an operand holds exactly."""
-        return array.astype(ml_dtypes.bfloat16 if self.ops.precision == "bf16" else np.float32).astype(np.float32)
+        return array.astype(ml_dtypes.bfloat16 if self.precision == "bf16" else np.float32).astype(np.float32)
 
     def operand(self, array):
         return self._remember(self.ops.activation(self.rounded(array), fp32=False), self.rounded(array))
@@ -104,7 +105,7 @@ class Rig:
         """Its gradient starts as NaN, which `zero_gradients` must make harmless."""
         matrix = array.ndim == 2
         storage = storage or (self.ops.precision if matrix and not trainable else "fp32")
-        spec = Spec(f"weight{len(self.made)}", array.shape, trainable, storage, decay=matrix, blocks=blocks)
+        spec = Spec(f"weight{len(self.made)}", array.shape, trainable, storage, matrix, decay=matrix, blocks=blocks)
         (weight,) = self.ops.allocate([spec])
         self.ops.write(weight, array)
         if trainable:

@@ -1,6 +1,5 @@
 """Compares a GPU with the CPU on two tiny steps, once, and remembers the outcome."""
 
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,8 @@ import numpy as np
 
 from plait.configs.caches import cache_folder, source_digest
 from plait.configs.schema import Config
-from plait.ops.devices import open_device
+from plait.configs.terminal import say
+from plait.ops.devices import HOST, open_device
 from plait.ops.interface import Ops
 from plait.training.update.synthetic import SyntheticRun
 
@@ -38,13 +38,13 @@ def check(ops: Ops) -> str | None:
     try:
         error = float(record.read_text("ascii"))
     except (OSError, ValueError):
-        print(f"First use of {ops.device} in {ops.precision}: checking it against the CPU...", file=sys.stderr)
+        say(f"First use of {ops.device} in {ops.precision}: checking it against the CPU...")
         try:
             found = trial(ops)
         except Exception as failure:  # not remembered, since the cause may pass: another program holds the memory
             return f"a trial step failed with {type(failure).__name__}: {failure}"
-        error = difference(found, trial(open_device("cpu", "fp32", 1)))
-        print(f"It differs from the CPU by {error:.1e}; the limit is {TOLERANCE[ops.precision]:.0e}.", file=sys.stderr)
+        error = difference(found, trial(open_device(HOST, "fp32", 1)))
+        say(f"It differs from the CPU by {error:.1e}; the limit is {TOLERANCE[ops.precision]:.0e}.")
         with suppress(OSError):
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(repr(error), "ascii")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from plait.configs.errors import UserError
 from plait.configs.keys import Values
 from plait.configs.schema import Config
-from plait.model.table import block, depth, table
+from plait.model.table import block, census, depth
 from plait.ops.interface import Ops
 from plait.ops.types import Precision
 from plait.training.hardware.ranks import Ranks
@@ -31,12 +31,12 @@ class Need(NamedTuple):
 
 def estimate(ops: Ops, config: Config, rows: int, ranks: Ranks, storage: Precision = "fp32") -> Need:
     """`storage` is the type that holds a frozen base without loss."""
-    model, width = config.model, 2 if ops.precision == "bf16" else 4
-    weights, state = table(model, rows, config.lora.rank or 0), 0.0
-    for each in weights.values():
+    model, width = config.model, ops.compute_bytes
+    frozen, state = 2 if ops.storage(storage, training=True) == "bf16" else 4, 0.0
+    for each, copies in census(model, rows, config.lora.rank or 0):
         moments = (1 if config.optim.name == "muon" and each.projection else 2) / (1 if ops.own_memory else ranks.count)
-        size = each.size * (len(each.pieces) if each.diagonal else 1)
-        state += size * (4 * (2 + moments) + ops.copy_bytes if each.trains else ops.frozen_bytes(storage))
+        size = copies * each.size * (len(each.pieces) if each.diagonal else 1)
+        state += size * (4 * (2 + moments) + ops.copy_bytes if each.trains else frozen)
 
     # What one token keeps in one block for the backward pass: the two sublayers' fp32 inputs, and what is inside them.
     projections = [each.shape for each in block(model, 0).values() if each.projection]

@@ -32,7 +32,7 @@ def sequences_in_a_pass(ops: Ops, config: Config, ranks: Ranks) -> int:
 
 
 class Step:
-    """Trains `weights`. Of the config it reads seed, lora, train and optim."""
+    """Trains `weights`. Of the config it reads seed, init, lora, train and optim."""
 
     def __init__(
         self,
@@ -81,8 +81,9 @@ class Step:
         if first:
             ops.zero_gradients(weights.trained)
         layout, recompute = Layout.of(tokens, starts), self.config.train.recompute
-        x, backward = Pass(weights, layout, training=True, recompute=recompute, counter=counter).forward(tokens)
-        x = counted.gathered(ops, x)
-        log_p, dx = ops.cross_entropy(weights.head, x, counted.targets, counted.loss_weights, self.vocabulary.shared)
-        backward(counted.scattered(ops, dx))
+        with ops.rounding(outliers=self.config.init is not None):
+            x, backward = Pass(weights, layout, training=True, recompute=recompute, counter=counter).forward(tokens)
+            x, shared = counted.gathered(ops, x), self.vocabulary.shared
+            log_p, dx = ops.cross_entropy(weights.head, x, counted.targets, counted.loss_weights, shared)
+            backward(counted.scattered(ops, dx))
         return log_p, *(() if rates is None else self.optimizer.update(rates))

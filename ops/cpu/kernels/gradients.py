@@ -4,22 +4,86 @@ import math
 from dataclasses import replace
 from functools import cache
 from itertools import product as combinations
+from typing import NamedTuple
 
-from plait.ops.cpu.kernels.layouts import Layouts, flip, to_rows
-from plait.ops.cpu.language import ITEM_BYTES, In, Out, Own
-from plait.ops.cpu.matrices import product
-from plait.ops.cpu.processor import AMX, BLOCK, PANEL
+from plait.ops.cpu.kernels.int8 import Int8, round_row, unrounded
+from plait.ops.cpu.kernels.layouts import flip, from_columns, to_rows
+from plait.ops.cpu.language import ITEM_BYTES, In, Out, Own, Pointer, helper
+from plait.ops.cpu.matrices import product, whole_vectors
+from plait.ops.cpu.processor import AMX, BLOCK, PANEL, RIGHT_INT8
 from plait.ops.cpu.tensors import Scratch, Tensor, ceil_div, matrix, new_tensor, round_up, scratch_matrix
-from plait.ops.cpu.vector import at, lane_sum, load_run, prefetch, store_run
+from plait.ops.cpu.vector import at, lane_sum, load_run, per_word, prefetch, store_run
 from plait.ops.cpu.weights import Weight
 
 SPAN = 512 if AMX else 256  # tokens summed at a time
 TURNED_BYTES = 512 << 10 if AMX else 320 << 10  # of x, which stays in the second cache while the rows go by
+TURNED_CHANNELS = 16  # on their way to int8 at a time
 SUMMED = 1 << 12  # numbers in one task of `sum_rows`
 
 
+class Turned(NamedTuple):
+    """A task's scratch memory: some rows of dy and its columns of x, for one span of tokens."""
+
+    left: Pointer
+    right: Pointer
+    square: Pointer  # x's channels as rows, on their way to `right`
+    left_scales: Pointer  # the rest is for int8
+    right_scales: Pointer
+    work: Pointer
+    sums: Pointer
+
+
+@helper
+def round_channels(
+    q: Pointer, scales: Pointer, x: Pointer, channels: int, tokens: int, work: Pointer, dithered: int
+) -> None:
+    """Each channel becomes a row of q, with a scale for this span."""
+    for c in range(0, channels, TURNED_CHANNELS):
+        count = min(TURNED_CHANNELS, channels - c)
+        for t in range(0, tokens, PANEL):
+            to_rows(work + t, at(x, t // PANEL) + c, count)
+        for row in range(count):
+            round_row(q, scales, c + row, at(work, row), tokens, dithered)
+
+
+@helper
+def turn_left(turned: Turned, dy: Pointer, channels: int, tokens: int, dithered: int) -> None:
+    if per_word(turned.left) == 4:
+        round_channels(turned.left, turned.left_scales, dy, channels, tokens, turned.work, dithered)
+    else:
+        for t in range(0, tokens, PANEL):
+            to_rows(turned.left + t, at(dy, t // PANEL), channels)
+
+
+@helper
+def turn_right(turned: Turned, x: Pointer, channels: int, tokens: int) -> None:
+    if per_word(turned.right) == 4:
+        for c in range(0, channels, PANEL):
+            count = min(PANEL, channels - c)
+            round_channels(turned.square, turned.right_scales + c, x + c, count, tokens, turned.work, False)
+            from_columns(at(turned.right, c // PANEL), turned.square, tokens)
+    else:
+        for t in range(0, tokens, PANEL):
+            for c in range(0, channels, PANEL):
+                flip(at(turned.right, c // PANEL) + t, at(x, t // PANEL) + c, min(PANEL, channels - c), turned.square)
+
+
+@helper
+def add_turned(dw: Pointer, turned: Turned, c: int, rows: int, columns: int, tokens: int, accumulate: int) -> None:
+    right = at(turned.right, c // PANEL)
+    if per_word(right) == 4:
+        product(turned.sums, turned.left, right, rows, whole_vectors(columns), tokens, False)
+        scales = load_run(turned.right_scales, c, columns)
+        for r in range(rows):
+            prefetch(at(dw, r), PANEL)
+            term = unrounded(turned.sums[r], turned.left_scales, r) * scales
+            store_run(at(dw, r), 0, load_run(at(dw, r), 0, columns) + term if accumulate else term, columns)
+    else:
+        product(dw, turned.left, right, rows, columns, tokens, accumulate)
+
+
 def weight_gradient(
-    task: int, dy: In, x: In, dw: Out, left: Own, right: Own, square: Own,
+    task: int, dy: In, x: In, dw: Out, turned: Own, dithered: int,
     corner: tuple[int, int], sizes: tuple[int, int, int], piece: tuple[int, int, int], accumulate: int,
 ) -> None:  # fmt: skip
     """dw (+)= dy·xᵀ for one piece of the tokens, rows and columns. Each piece of the tokens has a dw of its own.
@@ -33,17 +97,13 @@ def weight_gradient(
     begin, end, end_column = part * piece[0], min(first + piece[1], rows), min(column + piece[2], columns)
     for start in range(begin, min(begin + piece[0], tokens), SPAN):
         count = min(SPAN, begin + piece[0] - start, tokens - start)
-        for t in range(0, count, PANEL):
-            for c in range(column, end_column, PANEL):
-                source = at(x, (start + t) // PANEL) + c
-                flip(at(right, (c - column) // PANEL) + t, source, min(PANEL, columns - c), square)
+        turn_right(turned, at(x, start // PANEL) + column, end_column - column, count)
         for row in range(first, end, 2 * BLOCK):
-            height = min(2 * BLOCK, end - row)
-            for t in range(0, count, PANEL):
-                to_rows(left + t, at(dy, (start + t) // PANEL) + row, height)
-            for c in range(column, end_column, PANEL):
-                out, turned = at(dw, part * rows + row) + (corner[1] + c), at(right, (c - column) // PANEL)
-                product(out, left, turned, height, min(PANEL, columns - c), count, accumulate or start > begin)
+            height, out = min(2 * BLOCK, end - row), at(dw, part * rows + row) + (corner[1] + column)
+            turn_left(turned, at(dy, start // PANEL) + row, height, count, dithered)
+            for c in range(0, end_column - column, PANEL):
+                breadth = min(PANEL, columns - column - c)
+                add_turned(out + c, turned, c, height, breadth, count, accumulate or start > begin)
 
 
 def sum_lanes(task: int, dy: In, sums: Out) -> None:
@@ -65,7 +125,7 @@ def divide(sizes: tuple[int, int, int], threads: int, item_bytes: int, whole_tok
     """The piece of (tokens, rows, columns) with which the busiest thread is done soonest."""
     tokens, rows, columns = sizes
     fewest = ceil_div(columns, TURNED_BYTES // (SPAN * item_bytes) // PANEL * PANEL)
-    products_per_byte = 128 if AMX and item_bytes == 2 else 16 // item_bytes  # in the time that it takes to fetch one
+    products_per_byte = (256 if AMX and item_bytes < 4 else 16) // item_bytes  # in the time that it takes to fetch one
 
     def cost(piece: tuple[int, int, int]) -> float:
         t, r, c = map(min, piece, sizes)
@@ -83,25 +143,38 @@ def divide(sizes: tuple[int, int, int], threads: int, item_bytes: int, whole_tok
     return min(sorted(pieces), key=cost)
 
 
-class Gradients(Layouts):
-    def add_gradient(self, weight: Weight, dy: Tensor, x: Tensor | None) -> None:
+def turned(kind: str, columns: int) -> Turned:
+    right = RIGHT_INT8 if kind == "i8" else kind
+    return Turned(
+        scratch_matrix(kind, 2 * BLOCK, SPAN),
+        Scratch(right, PANEL, columns // PANEL, SPAN),
+        square=scratch_matrix(right, PANEL, SPAN) if kind == "i8" else Scratch(kind, 0, PANEL, PANEL),
+        left_scales=scratch_matrix("f32", 2, 2 * BLOCK),
+        right_scales=scratch_matrix("f32", 2, columns),
+        work=scratch_matrix("f32", TURNED_CHANNELS, SPAN),
+        sums=Scratch("f32", PANEL, 1, 2 * BLOCK),
+    )
+
+
+class Gradients(Int8):
+    def add_gradient(self, weight: Weight, dy: Tensor, x: Tensor | None, dithered: bool = False) -> None:
         if not weight.spec.trains:
             return
         if x is None:
             sums = matrix("f32", dy.count, dy.width)
             self.launch(sum_lanes, dy.count, dy, sums)
             return self.add_rows(weight, sums)
+        kind = self.kind if self.way_for(weight) is None else "i8"
         for rows, columns in (diagonal := weight.spec.diagonal()):
             sizes = x.count * PANEL, rows.stop - rows.start, columns.stop - columns.start
-            piece = divide(sizes, self.threads, ITEM_BYTES[self.kind], whole_tokens=len(diagonal) > 1)
+            piece = divide(sizes, self.threads, ITEM_BYTES[kind], whole_tokens=len(diagonal) > 1)
             parts, down, across = map(ceil_div, sizes, piece)
             if parts > 1:
                 dw, accumulate = new_tensor("f32", 0, parts * sizes[1], sizes[2], (parts, sizes[1] * sizes[2])), False
             elif rows.start == 0:
                 dw, accumulate = weight.gradient()
-            scratch = scratch_matrix(self.kind, 2 * BLOCK, SPAN), Scratch(self.kind, PANEL, piece[2] // PANEL, SPAN)
             block = dw.part(rows.start, parts * sizes[1])
-            args = dy, x, block, *scratch, self.square(), (rows.start, columns.start), sizes, piece, accumulate
+            args = dy, x, block, turned(kind, piece[2]), dithered, (rows.start, columns.start), sizes, piece, accumulate
             self.launch(weight_gradient, parts * down * across, *args, flops=2 * math.prod(sizes))
             if parts > 1:
                 self.add_rows(weight, replace(dw, count=parts, width=dw.shape[1]))

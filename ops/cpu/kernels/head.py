@@ -1,16 +1,16 @@
 """The output head with its softmax. Logits exist a block at a time, and their gradient for a few panels at a time."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
 from plait.ops.cpu.functions import INFINITY, exp, exp_for, log, maximum
-from plait.ops.cpu.kernels.products import Factors, Grid, Products, block, project_block, share
+from plait.ops.cpu.kernels.int8 import DITHERED, NEAREST
+from plait.ops.cpu.kernels.products import Factors, Grid, Products, block, project_block, share, unscaled
 from plait.ops.cpu.language import ITEM_BYTES, In, Out, Own
-from plait.ops.cpu.matrices import product, transpose
+from plait.ops.cpu.matrices import transpose
 from plait.ops.cpu.processor import BLOCK, PANEL
-from plait.ops.cpu.tensors import Tensor, ceil_div, flat_array, panels, round_up
+from plait.ops.cpu.tensors import Rounded, Tensor, ceil_div, flat_array, panels, round_up
 from plait.ops.cpu.vector import as_bits, at, from_bits, lanes, prefetch, select, splat
 from plait.ops.cpu.weights import Weight
 from plait.ops.types import Product
@@ -35,26 +35,26 @@ def project_exponentiate(
     task: int, grid: Grid, factors: In, targets: In, powers: Out, facts: Out, logits: Own, shared: float, training: int
 ) -> None:
     """In training, `powers` gets exp(logit - its block's largest). Otherwise the facts name each block's best row."""
-    x = factors.x
     first_panel, end_panel, first, end = share(task, grid)
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
             rows, out, found = min(BLOCK, end - row), at(powers, p) + row, at(facts, p) + row // BLOCK * FACTS
             project_block(logits, factors, p, row, rows, grid)
             if not training:
-                top, best = logits[0], splat(x, row)
+                top, best = logits[0], splat(logits, row)
                 for r in range(1, rows):
                     top, best = maximum(top, logits[r]), select(logits[r] > top, row + r, best)
                 found[TOP] = top, from_bits(best)
             if row + rows == grid[1]:
                 logits[rows - 1] += shared
                 logits[rows] = -INFINITY  # completes a pair
-            largest, total, picked, target = splat(x, -1e30), splat(x, 0.0), splat(x, 0.0), at(targets, p)[0]
+            largest, total, target = splat(logits, -1e30), splat(logits, 0.0), at(targets, p)[0]
+            picked = total
             for r in range(rows):
                 largest = maximum(largest, logits[r])
                 picked = select(target == row + r, logits[r], picked)
             for r in range(0, rows, 2):
-                a, b = exp_for(x, logits[r] - largest), exp_for(x, logits[r + 1] - largest)
+                a, b = exp_for(powers, logits[r] - largest), exp_for(powers, logits[r + 1] - largest)
                 total += a + b
                 if training:
                     out[r] = a, b
@@ -95,15 +95,19 @@ def logit_gradient(
                 out[r] = select(target == r, own, out[r] * factor), select(target == r + 1, own, out[r + 1] * factor)
 
 
-def project_chunk(task: int, grid: Grid, w: In, x: In, total: Out, y: Out, start: int, depth: int) -> None:
-    """total (+)= w times some channels of x. The last chunk rounds it into y."""
+def project_chunk(task: int, grid: Grid, factors: In, total: Out, y: Out, block: Own, later: int, last: int) -> None:
+    """One chunk's term of a deep product. The last one rounds the total into y."""
     first_panel, end_panel, first, end = share(task, grid)
     for p in range(first_panel, end_panel):
         for row in range(first, end, BLOCK):
-            rows, out = min(BLOCK, end - row), at(total, p) + row
-            product(out, at(w, row), at(x, p) + start, rows, PANEL, depth, start > 0)
-            for r in range(0, rows if start + depth == len(x) else 0, 2):
-                at(y, p)[row + r] = out[r], out[r + 1]
+            rows, sums, out = min(BLOCK, end - row), at(total, p) + row, at(y, p) + row
+            project_block(block, factors, p, row, rows, grid)
+            for r in range(0, rows, 2):
+                pair = (sums[r] + block[r], sums[r + 1] + block[r + 1]) if later else (block[r], block[r + 1])
+                if last:
+                    out[r] = pair
+                else:
+                    sums[r] = pair
 
 
 class Head(Products):
@@ -134,15 +138,21 @@ class Head(Products):
         return ceil_div(count, ceil_div(count * PANEL, round_up(tokens, SLICE_TOKENS)))
 
     def working_bytes(self, tokens: int, head: tuple[int, int], largest: tuple[int, ...], trains: bool) -> int:
-        width, copies = ITEM_BYTES[self.kind], 1 + (trains and self.kind != "f32")
+        width, rounds = ITEM_BYTES[self.kind], self.precision == "int8"
+        copies = 2 if rounds else width * (1 + (self.kind != "f32"))  # bytes for each value, as it is and transposed
         logits = self.slice_panels(ceil_div(tokens, PANEL), head[0]) * PANEL * head[0] * (width + 4 * FACTS / BLOCK)
-        return int(logits) + width * copies * (math.prod(head) * trains + 2 * math.prod(largest))
+        return int(logits) + math.prod(head) * (copies if trains else rounds) + 2 * copies * math.prod(largest)
 
     def cross_entropy(
         self, head: Weight, x: Tensor, targets: Tensor, loss_weights: Tensor, shared: float
     ) -> tuple[Tensor, Tensor]:
-        factors, rows = self.factors(Product(head, x)), head.spec.shape[0]
-        transposed = cache(self.transposed) if head.spec.trains else self.transposed
+        w, way, rows = self.left(head, False, x.shape[1]), self.way_for(head), head.spec.shape[0]
+
+        def transposed(start: int) -> Rounded:
+            chunk = head.value.part(start, min(CHUNK_ROWS, rows - start))
+            return unscaled(self.transposed(chunk)) if way is None else self.rounded_columns(chunk, NEAREST)
+
+        chunk_at = cache(transposed) if head.spec.trains else transposed
         log_probs, dx = flat_array("f32", x.shape[1]), x.like()
         by_token = [tensor.per_token(PANEL) for tensor in (log_probs, self.as_ids(targets, rows), loss_weights)]
         step = self.slice_panels(x.count, rows)
@@ -151,17 +161,13 @@ class Head(Products):
             part = replace(x.part(first, count), shape=(x.width, count * PANEL))
             logs, ids, scales = (tensor.part(first, count) for tensor in by_token)
             dlogits = part.like(channels=round_up(rows, 2))
-            facts, log_sums, _ = self.softmax(factors._replace(x=part), ids, logs, shared, dlogits)
+            facts, log_sums, _ = self.softmax(self.joined(w, part, x.width, way), ids, logs, shared, dlogits)
             self.launch(logit_gradient, *self.grid(part, rows), dlogits, facts, log_sums, logs, ids, scales)
-            self.add_gradient(head, dlogits, part)
-            self.multiply_in_chunks(head.value, transposed, dlogits, dx.part(first, count))
+            self.add_gradient(head, dlogits, part, dithered=True)
+            sums = part.like("f32"), dx.part(first, count), block(x)
+            for start in range(0, rows, CHUNK_ROWS):
+                later = replace(dlogits, offset=start * PANEL * ITEM_BYTES[self.kind])
+                channels = min(CHUNK_ROWS, dlogits.width - start)
+                factors = self.joined(chunk_at(start), later, channels, None if way is None else DITHERED)
+                self.project(project_chunk, factors, *sums, start, start + CHUNK_ROWS >= rows)
         return log_probs, dx
-
-    def multiply_in_chunks(self, w: Tensor, transposed: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> None:
-        """y = wᵀ·x."""
-        total = x.like("f32", y.width)
-        for start in range(0, w.count, CHUNK_ROWS):
-            chunk = transposed(w.part(start, min(CHUNK_ROWS, w.count - start)))
-            depth = chunk.shape[1]
-            tasks, grid = self.grid(replace(x, width=depth), y.width)
-            self.launch(project_chunk, tasks, grid, chunk, x, total, y, start, depth, flops=2 * depth * total.size // 4)

@@ -1,16 +1,18 @@
 """Products with a weight, each finished (rotated, activated, rounded) while its block is in the first cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from plait.ops.activations import Activation
 from plait.ops.cpu import functions
 from plait.ops.cpu.kernels.gradients import Gradients
+from plait.ops.cpu.kernels.int8 import unrounded
 from plait.ops.cpu.language import ITEM_BYTES, In, Out, Own, Pointer, helper
 from plait.ops.cpu.matrices import product, whole_vectors
 from plait.ops.cpu.processor import BLOCK
-from plait.ops.cpu.tensors import Scratch, Tensor, ceil_div
-from plait.ops.cpu.vector import at, lanes
+from plait.ops.cpu.tensors import Rounded, Scratch, Tensor, ceil_div, round_up
+from plait.ops.cpu.vector import at, lanes, per_word
 from plait.ops.cpu.weights import Weight
 from plait.ops.types import Positions, Product
 
@@ -24,7 +26,10 @@ class Factors(NamedTuple):
     """A `Product` as kernels read it. A term that it lacks has the length 0."""
 
     w: Pointer
+    w_scales: Pointer  # in int8
     x: Pointer
+    x_scales: Pointer
+    depth: int
     adapter: Pointer
     low: Pointer
     bias: Pointer
@@ -42,11 +47,15 @@ def share(task: int, grid: Grid) -> tuple[int, int, int, int]:
 @helper
 def project_block(block: Pointer, factors: Factors, p: int, row: int, rows: int, grid: Grid) -> None:
     """Some rows of the product, for panel p. The last panel's empty vectors are left out, and give zeros."""
-    w, x, adapter, low, bias = factors
+    w, w_scales, x, x_scales, depth, adapter, low, bias = factors
     columns = min(lanes(x), whole_vectors(grid[4] - p * lanes(x)))
     for r in range(rows if columns < lanes(x) else 0):
         block[r] = 0.0
-    product(block, at(w, row), at(x, p), rows, columns, len(x), False)
+    product(block, at(w, row), at(x, p), rows, columns, depth, False)
+    if per_word(x) == 4:
+        scales = at(x_scales, p)[0]
+        for r in range(rows):
+            block[r] = unrounded(block[r], w_scales, row + r) * scales
     if len(low):
         product(block, at(adapter, row), at(low, p), rows, columns, len(low), True)
     for r in range(rows if len(bias) else 0):
@@ -155,18 +164,31 @@ class Products(Gradients):
         group = max(1, x.count // groups)
         return ceil_div(x.count, group) * ceil_div(rows, chunk), (x.count, rows, group, chunk, x.shape[1])
 
-    def factors(self, product: Product) -> Factors:
-        def left(weight: Weight) -> Tensor:
-            return self.transposed(weight.value) if product.transposed else self.operand(weight, product.x.shape[1])
+    def left(self, weight: Weight, transposed: bool, tokens: int) -> Rounded:
+        """A weight as a product's left operand. Unless that is int8, it has no scales."""
+        if weight.scales:
+            return Rounded(weight.value, weight.scales)
+        if (way := self.way_for(weight)) is not None:
+            return (self.rounded_columns if transposed else self.rounded_rows)(weight.value, way)
+        return unscaled(self.transposed(weight.value) if transposed else self.operand(weight, tokens))
 
-        w, x = left(product.weight), product.x
-        adapter, low = (left(product.adapter), product.low) if product.adapter else (w.absent(), x.absent())
-        return Factors(w, x, adapter, low, product.bias.value if product.bias else w.absent().stand_in("f32"))
+    def joined(self, w: Rounded, x: Tensor, channels: int, way: int | None) -> Factors:
+        """The factors of w times x's first `channels`, with no other term."""
+        right = unscaled(x) if way is None else self.rounded_tokens(x, channels, way)
+        depth, none = round_up(channels, 4 // ITEM_BYTES[right.values.kind]), w.scales.absent()
+        return Factors(*w, *right, depth, adapter=none.stand_in(self.kind), low=x.absent(), bias=none)
+
+    def factors(self, product: Product) -> Factors:
+        weight, x, adapter, low, bias, transposed = product
+        found = self.joined(self.left(weight, transposed, x.shape[1]), x, x.width, self.way_for(weight))
+        if adapter:
+            found = found._replace(adapter=self.left(adapter, transposed, x.shape[1]).values, low=low)
+        return found._replace(bias=bias.value) if bias else found
 
     def project(self, kernel: Callable[..., None], factors: Factors, *args: Any, halves: int = 1) -> None:
         """Launches a kernel that takes the grid and the factors first."""
-        w, x, _, low, _ = factors
-        flops = 2 * w.count * (x.width + low.width) * x.count * x.lanes
+        w, x = factors.w, replace(factors.x, width=factors.depth)
+        flops = 2 * w.count * (x.width + factors.low.width) * x.count * x.lanes
         tasks, grid = self.grid(x, w.count // halves, halves)
         self.launch(kernel, tasks, grid, factors, *args, flops=flops)
 
@@ -208,6 +230,10 @@ class Products(Gradients):
         dx = saved.like()
         self.project(project_times_slopes, self.factors(dy), dx, block(y), saved)
         return dx
+
+
+def unscaled(x: Tensor) -> Rounded:
+    return Rounded(x, x.absent().stand_in("f32"))
 
 
 def block(x: Tensor) -> Scratch:

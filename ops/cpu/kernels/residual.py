@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from plait.ops import philox
 from plait.ops.cpu.functions import rsqrt
 from plait.ops.cpu.kernels.gradients import Gradients
+from plait.ops.cpu.kernels.int8 import gather_rounded
 from plait.ops.cpu.kernels.layouts import copy_row, from_columns, to_columns
 from plait.ops.cpu.language import In, Out, Own, Pointer, Vec, helper
 from plait.ops.cpu.processor import FEW_TOKENS, PANEL
@@ -211,6 +212,10 @@ class Residual(Gradients):
     def embed(self, table: Weight, tokens: Tensor, layout: Layout) -> Tensor:
         rows, dim = table.spec.shape
         y = panels(self.kind, dim, layout.batch * layout.length, panel_width(layout))
+        if table.scales:
+            scratch = scratch_matrix(y.kind, y.lanes, dim), scratch_matrix("f32", 1, dim + PANEL)
+            self.launch(gather_rounded, y.count, table.value, table.scales, self.as_ids(tokens, rows), y, *scratch)
+            return y
         return self.gather(table.value, self.as_ids(tokens, rows), y)
 
     def embed_backward(self, table: Weight, dy: Tensor, tokens: Tensor) -> None:
