@@ -46,15 +46,18 @@ def choose(documents: np.ndarray, fraction: float, examples: bool, units: bool) 
 def apply(pieces: Iterable[Piece], cuts: np.ndarray) -> Iterator[tuple[Piece, bool]]:
     """Each piece, and whether it is held out. The piece at a cut becomes two."""
     following = chain.from_iterable(cuts[first : first + 4096].tolist() for first in range(0, len(cuts), 4096))
-    left = 0
+    left, begun, any_held = 0, False, False  # whether this document, and whether any, has reached the held-out side
     for piece in pieces:
         if not piece.continued:
-            left = next(following, WHOLE)
+            left, begun = next(following, WHOLE), False
         if 0 < left < len(piece.text):
             yield Piece(piece.text[:left], piece.continued), False
-            yield Piece(piece.text[left:], True, piece.closed), True
+            piece, left = Piece(piece.text[left:], True, piece.closed), 0
+        if left > 0:
+            yield piece, False
         else:
-            yield piece, left <= 0
+            yield piece._replace(continued=False) if piece.continued and any_held and not begun else piece, True
+            begun = any_held = True
         left -= len(piece.text)
 
 
@@ -124,7 +127,9 @@ def _at_random(weights: np.ndarray, fraction: float) -> np.ndarray:
                 total += weights[number]
         smallest = weights.argmin()
         other, total = (fitting, total) if fitting else ([smallest], weights[smallest])
-        if NEAR * abs(np.log(max(total, 1) / target)) < abs(np.log(max(drawn, 1) / target)):
+        shares = np.array([total, drawn, target]) / weights.sum()
+        odds = np.log((shares + 1e-9) / (1 - shares + 1e-9))  # by which 99% is further from 10% than 0.5% is
+        if NEAR * abs(odds[0] - odds[2]) < abs(odds[1] - odds[2]):
             chosen = np.array(other)
     held = np.zeros(groups, bool)
     held[chosen] = True

@@ -54,12 +54,12 @@ class Vocabulary:
         """[..., rows] -> [..., size]: the logits that sampling and argmax act on."""
         return logits.take(self.row_of, axis=-1) if self.dropped else logits
 
-    def write_back(self, table: np.ndarray) -> np.ndarray:
+    def expand_table(self, table: np.ndarray) -> np.ndarray:
         """[rows, D] -> [size, D]."""
         return table[self.row_of] if self.dropped else table
 
     def gather(self, table: np.ndarray) -> np.ndarray:
-        """[size, D] -> [rows, D]. The shared row is the dropped rows' mean, in float64 to undo `write_back` exactly."""
+        """[size, D] -> [rows, D]. The shared row is the dropped rows' mean, in float64 to undo expanding exactly."""
         if not self.dropped:
             return table
         compact = table[self.first_ids]

@@ -16,6 +16,7 @@ from plait.data.tokenizer import END_OF_TEXT, Tokenizer
 
 # Noncharacters, which pass through a template: one stands for a text, and the other breaks a typed marker in two.
 HOLE, BREAK = "\ufdd1", "\ufdd3"
+EDGE = 3  # characters on each side of an answer's start that decide whether a token spans it
 LONG = 64  # turns; rendering a longer chat twice for each answer would take too long
 
 
@@ -51,6 +52,7 @@ class Turns:
     def __init__(self, tokenizer: Tokenizer, strict: bool = True) -> None:
         self.tokenizer, self.strict, self.markers = tokenizer, strict, _markers(tokenizer)
         self.shown: set[str] = set()  # what the template has been seen to show
+        self.edges: dict[tuple[str, str], bool] = {}
         probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": HOLE}]
         _, found, after = render(tokenizer, probe, False).rpartition(HOLE)
         if not found:
@@ -87,7 +89,8 @@ class Turns:
             opens = done is None or not prompt.startswith(done + marker)
             weight = messages[place].get("weight", 1.0)
             yield Answer(prompt if opens else prompt[len(done or "") :], opens, text, ending, weight)
-            done, marker = None if _would_merge(prompt, text) else prompt + text, ending
+            goes_on = place != places[-1] and self.stay_apart(prompt, text)
+            done, marker = prompt + text if goes_on else None, ending
 
     def answer(self, messages: list[Message], variables: dict[str, Any] | None) -> tuple[str, str, str]:
         """The prompt for the last turn, that turn's text, and the marker that ends it."""
@@ -108,6 +111,14 @@ class Turns:
             text, marker = whole[first : found[-1].start()], found[-1][0]
         return prompt, text, marker
 
+    def stay_apart(self, prompt: str, answer: str) -> bool:
+        """Whether a later prompt, which is tokenized as a whole, has the same ids where these two meet."""
+        edge = prompt[-EDGE:].rpartition(BREAK)[2], answer[:EDGE].partition(BREAK)[0]
+        if edge not in self.edges:
+            ids, lengths = self.tokenizer.encode_batch([*edge, "".join(edge)], [True] * 3)
+            self.edges[edge] = ids[: -lengths[2]].tolist() == ids[-lengths[2] :].tolist() if lengths[2] else True
+        return self.edges[edge]
+
     def found_in_whole(
         self, messages: list[Message], variables: dict[str, Any] | None, places: list[int]
     ) -> list[Answer]:
@@ -119,7 +130,7 @@ class Turns:
         for place in places:
             prompt, text, marker = self.answer([*opening, messages[place]], variables)
             header = prompt.removeprefix(unasked)
-            if (first := whole.find(header + text + marker, end)) < 0:
+            if (first := whole.find(header + text + marker, end)) < 0 or not self.stay_apart(prompt, text):
                 return []
             first += len(header)
             found.append(Answer(whole[end:first], not found, text, marker, messages[place].get("weight", 1.0)))
@@ -161,11 +172,6 @@ def _changes(turn: Message) -> Iterator[tuple[str, Message]]:
         yield "reasoning (reasoning_content)", {"reasoning_content": HOLE, "thinking": HOLE}
     elif counts(turn) and "</think>" in turn["content"]:
         yield "<think> blocks", {"content": turn["content"].replace("</think>", HOLE + "</think>", 1)}
-
-
-def _would_merge(prompt: str, answer: str) -> bool:
-    """Whether a later prompt, tokenized as a whole, might have a token that spans the two."""
-    return prompt.endswith(" ") or (prompt[-1:].isspace() and answer.removeprefix(" ")[:1].isspace())
 
 
 def _unbroken(text: str, continued: bool, first_weight: float, weight: float, opens: int) -> list[Part]:

@@ -16,9 +16,10 @@ from plait.data.files.contents import BLOCK, RECORD_FORMATS, File, blocks, is_te
 from plait.data.records.forms import recognises
 
 CORPORA = Path(__file__).parent.parent / "corpora"
+SMALL_SCRIPTS = 1 << 14  # bytes, which are too few to be the data
 OWN_FOLDERS = {  # the files by which one is known
     ("config.yaml", "metrics.jsonl"): "a run",
-    ("config.yaml", "last.safetensors"): "a run",
+    ("config.yaml", "data-files.json"): "a run",
     ("config.json", "model.safetensors"): "a model",
     ("config.json", "model.safetensors.index.json"): "a model",
     ("adapter_config.json", "adapter_model.safetensors"): "a model",
@@ -192,7 +193,7 @@ class _Finder:
         scripts = [file for file in files if file.suffix in names.SCRIPTS]
         prose = (file for file in files if file.suffix in names.PROSE)
         if scripts and (
-            any(file.format != "text" for file in files) or _size(scripts) <= max(_size(prose), BLOCK >> 6)
+            any(file.format != "text" for file in files) or _size(scripts) <= max(_size(prose), SMALL_SCRIPTS)
         ):
             others = [file for file in files if file.suffix not in names.SCRIPTS]
             if others and all(file.format != "text" or file.suffix in names.PROSE for file in others):

@@ -49,3 +49,7 @@ def text(prepared, split="train"):
 def counted(prepared):
     """The training tokens that the loss counts, as text."""
     return prepared.tokenizer.decode(prepared.train.ids[prepared.train.weights != 0].tolist())
+
+
+def turn(role, content="", **others):
+    return {"role": role, "content": content, **others}

@@ -107,3 +107,15 @@ def test_a_long_record_is_reported_rather_than_cut_from_its_prompt():
 def test_a_long_record_with_no_prompt_is_cut():
     batch = records([30], 8, divisible=True).training(0, 1, 4)
     assert sorted(batch.targets[batch.weights != 0]) == list(range(1, 30))
+
+
+@given(st.lists(st.integers(2, 9), min_size=4, max_size=30))
+def test_a_pair_shares_a_window_or_is_left_out_whole(lengths):
+    lengths, rejected = [2, 2, *lengths], range(1, len(lengths) + 2, 3)
+    batches, owner = records(lengths, 12, rejected=rejected), np.arange(len(lengths)).repeat(lengths)
+    batch = batches.training(0, 1, batches.count)
+    assert (batch.records == np.where(batch.weights != 0, owner[batch.tokens], -1)).all()
+    for second in rejected:
+        rows = [set(np.nonzero(batch.records == record)[0]) for record in (second - 1, second)]
+        assert rows[0] == rows[1]
+        assert len(rows[0]) == (lengths[second - 1] + lengths[second] - 2 <= 12)

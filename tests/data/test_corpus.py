@@ -7,7 +7,9 @@ import pytest
 
 from plait.configs.errors import UserError
 from plait.data import cache, corpus, sources, tokenizing
+from plait.data.batches import Batches
 from plait.data.files.finding import select
+from plait.data.preview import preview
 from plait.data.vocabulary import Vocabulary
 from tests.data.helpers import config, ids, prepare, prose, save, text
 
@@ -200,3 +202,45 @@ def test_a_wrong_token_file_is_refused(tmp_path, content, keys, message):
     (save if isinstance(content, bytes) else np.save)(path, content)
     with pytest.raises(UserError, match=f"{path.name}.*{message}"):
         prepare(path, **keys)
+
+
+def test_long_records_set_the_window_and_those_left_out_are_told(tmp_path):
+    rows = [{"prompt": f"{n:03}", "completion": "a" * (1500 if n == 0 else 2)} for n in range(200)]
+    held = save(tmp_path / "b.jsonl", [{"prompt": "b", "completion": "b" * size} for size in (3, 3000)])
+    prepared = prepare(save(tmp_path / "a.jsonl", rows), val_path=str(held))
+    assert [prepared.natural_seq_len(limit) for limit in (8192, 2048, 1024)] == [3008, 1504, 32]
+    assert "1 of 200 records are too long" in preview(prepared, 32)
+    assert "1 of 2 held-out records are too long" in preview(prepared, 32)
+    for seq_len, scored in ((2, 0), (32, 4), (3008, 3005)):
+        batches = Batches(prepared.held_out, prepared.vocabulary, seq_len, held_out=True)
+        assert batches.counted == sum(np.count_nonzero(batch.weights) for batch, _ in batches.evaluation(1)) == scored
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("0.ids", lambda old: bytes(len(old))),
+        (cache.INDEX, lambda _: b"{}"),
+        (cache.INDEX, lambda old: old.replace(b"<u2", b"<u4")),
+    ],
+)
+def test_a_damaged_entry_is_prepared_again(tmp_path, monkeypatch, name, damage):
+    monkeypatch.setattr(cache, "root", lambda: tmp_path / "cache")
+    prepare(path := save(tmp_path / "a.txt", "some text."))
+    for file in tmp_path.glob(f"cache/*/{name}"):
+        file.write_bytes(damage(file.read_bytes()))
+    assert text(prepare(path)) == "some text."
+
+
+def test_a_file_that_changes_while_it_is_prepared_leaves_no_wrong_entry(tmp_path, monkeypatch):
+    path, write = save(tmp_path / "a.txt", "as it was"), tokenizing.write_splits
+
+    def interrupted(*given):
+        monkeypatch.setattr(tokenizing, "write_splits", write)
+        save(path, "meanwhile")
+        written = write(*given)
+        os.utime(save(path, "as it was"), (1, 1))
+        return written
+
+    monkeypatch.setattr(tokenizing, "write_splits", interrupted)
+    assert text(prepare(path)) == text(prepare(path)) == "as it was"

@@ -138,3 +138,32 @@ def test_weights_multiply_the_counted_tokens(tmp_path):
     assert text(prepared) == f"abc{EOT}{EOT}de{EOT}{EOT}f{EOT}"
     assert prepared.train.weights.tolist() == [0, 0, -0.5, -0.5, 0, 2, 2, 2, 0, 1, 1]
     assert prepared.train.lengths.tolist() == [4, 4, 3]
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "Export of 3 May\n\n",
+        "Birds, songs, and more\n,,\n",
+        "Text;;\n",
+        "sep=;\n",
+        "\ufeffsep=;\nTitle\nBy me\n",
+        "# a\n",
+    ],
+)
+def test_what_stands_above_a_header(tmp_path, top):
+    assert counted(prepare(save(tmp_path / "a.csv", top + table(PAIRS, delimiter=";")))) == f"hi, hi{EOT}4{EOT}"
+
+
+@pytest.mark.parametrize(
+    ("cells", "meant"),
+    [
+        (['"Hold on', "tight", 'a 2" pin'], None),
+        (['"No," he said.', '"Yes"'], None),
+        (['"""No,"" he said."', '"a, b"'], ['"No," he said.', "a, b"]),
+        (['"two\nlines"', "one"], ["two\nlines", "one"]),
+    ],
+)
+def test_a_tsv_file_with_or_without_quoting(tmp_path, cells, meant):
+    path = save(tmp_path / "a.tsv", "prompt\tcompletion\n" + "".join(f"p\t{cell}\n" for cell in cells))
+    assert [piece.text for piece in pieces(path)] == (meant or cells)

@@ -17,7 +17,7 @@ def keeping(ids):
 def test_a_compact_model_is_a_full_one(ids):
     vocabulary, random = keeping(ids), np.random.default_rng(0)
     head, x = random.normal(size=(vocabulary.rows, 3)), random.normal(size=3)
-    full_logits = vocabulary.write_back(head) @ x
+    full_logits = vocabulary.expand_table(head) @ x
     np.testing.assert_allclose(vocabulary.expand(head @ x), full_logits)
     logits, rows = head @ x, vocabulary.to_rows(np.arange(SIZE))
     logits[-1] += vocabulary.shared
@@ -28,10 +28,10 @@ def test_a_compact_model_is_a_full_one(ids):
 def test_widening_changes_no_tokens_row_values(old, new):
     narrow = keeping(old)
     wide = narrow.widen(new)
-    full = narrow.write_back(np.random.default_rng(0).standard_normal((narrow.rows, 2), np.float32))
+    full = narrow.expand_table(np.random.default_rng(0).standard_normal((narrow.rows, 2), np.float32))
     assert wide.kept.tolist() == sorted({*old, *new})
     assert len(wide.gather(full)) == wide.rows
-    assert (wide.write_back(wide.gather(full)) == full).all()
+    assert (wide.expand_table(wide.gather(full)) == full).all()
 
 
 def test_the_shared_row_is_the_mean_of_the_dropped_ones():
