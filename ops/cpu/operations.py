@@ -11,7 +11,7 @@ from plait.ops.cpu import processor
 from plait.ops.cpu.kernels.attention import Attention
 from plait.ops.cpu.kernels.head import Head
 from plait.ops.cpu.kernels.int8 import ROTATED
-from plait.ops.cpu.kernels.optimizer import Optimizer
+from plait.ops.cpu.kernels.muon import MuonOptimizer
 from plait.ops.cpu.kernels.streams import Streams
 from plait.ops.cpu.profiler import profile
 from plait.ops.cpu.tensors import Rounded, Tensor, from_array, over, to_array, to_panels
@@ -19,7 +19,7 @@ from plait.ops.cpu.weights import Weight, allocate
 from plait.ops.types import Layout, Precision, Slot, Spec, Timing
 
 
-class CpuOps(Attention, Streams, Head, Optimizer):
+class CpuOps(Attention, Streams, Head, MuonOptimizer):
     def describe(self) -> str:
         return f"{self.threads} thread{'s' * (self.threads > 1)}, {processor.instructions()}"
 

@@ -106,6 +106,20 @@ def test_muon(rig, ops, outputs, inputs, rounds):
         assert_products_use_the_new_value(rig, weight)
 
 
+@sizes("outputs, inputs", [(40, 200), (200, 136)])
+def test_muon_on_a_gradient_with_a_few_strong_directions(rig, ops, outputs, inputs):
+    """As real gradients are. Rounding must not make the weak directions grow without bound."""
+    (u, _), (v, _) = (np.linalg.qr(rig.normal(size, min(outputs, inputs))) for size in (outputs, inputs))
+    gradient = ((u / np.arange(1, len(u.T) + 1) ** 1.5) @ v.T).astype(np.float32)
+    (weight,) = ops.allocate([Spec("a", gradient.shape)])
+    ops.write(weight, gradient, "gradient")
+    ops.muon([weight], ops.gradient_norm([weight]), rates(ops, 1), Muon(0.9, 5, 0.0, 0.0))
+    expected, _ = reference.muon(0 * gradient, gradient.astype(float), 0 * gradient, LR, 0.9, 5, 0.0)
+    found, wanted = (np.linalg.svd(update, compute_uv=False) for update in (ops.read(weight), expected))
+    assert found[0] < 1.05 * wanted[0]
+    assert np.sum(ops.read(weight) * gradient) == pytest.approx(np.sum(expected * gradient), rel=0.05)
+
+
 def test_zero_gradients_move_no_weight(rig, ops):
     """This is how the padding of a feed-forward width stays zero."""
     weights = ops.allocate([Spec(name, (14, 34), decay=True) for name in "ab"])
