@@ -1,7 +1,7 @@
 """The one matrix product and the one transposition that all kernels call."""
 
 from plait.ops.cpu.language import Address, Pointer, helper, primitive
-from plait.ops.cpu.processor import AMX, LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from plait.ops.cpu.processor import AMX, BYTE_PAIRS, LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from plait.ops.cpu.tiles import AMX_SIDE, DOT_ROWS, amx_tile, dot_tile, transpose_block, vector_tile, word_at
 from plait.ops.cpu.vector import Builder, Value, at, call, per_word, words
 
@@ -32,6 +32,7 @@ def cell(b: Builder, p: Address, row: Value, column: Value) -> Address:
 
 
 def by_vectors(c: Pointer, x: Pointer, y: Pointer, rows: int, columns: int, depth: int, accumulate: int) -> None:
+    tallest = 4 if BYTE_PAIRS and LANES == 8 and per_word(y) == 4 else TILE_ROWS  # their partial sums take registers
     for k in range(0, depth, DEPTH_WORDS * per_word(y)):
         part = min(depth - k, DEPTH_WORDS * per_word(y))
         column = 0
@@ -41,7 +42,7 @@ def by_vectors(c: Pointer, x: Pointer, y: Pointer, rows: int, columns: int, dept
             row = 0
             while row < rows:
                 left = rows - row
-                height = TILE_ROWS if left >= TILE_ROWS and left != 8 else 4 if left >= 4 else min(left, 2)
+                height = tallest if left >= tallest and left != 8 else 4 if left >= 4 else min(left, 2)
                 across = cell(y + k, 0, column)
                 vector_tile(cell(c, row, column), at(x, row) + k, across, height, breadth, part, accumulate or k > 0)
                 row += height
