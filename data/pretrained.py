@@ -163,7 +163,9 @@ def _template(settings: Settings, bos: int | None) -> str | None:
     for name in NAMED_TOKENS:
         is_known = name == "eos_token" or (name == "bos_token" and bos is not None)
         if name in template and not is_known and f"{{% set {name} = " not in template:
-            template = f"{{% set {name} = {json.dumps(_spelling(settings.get(name)), ensure_ascii=False)} %}}{template}"
+            template = (
+                f"{{% set {name} = {json.dumps(_spelling(settings.get(name)), ensure_ascii=False)} %}}\n{template}"
+            )
     return str(template)
 
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from plait.configs.errors import UserError
 from plait.data.tokenizer import Tokenizer
-from plait.formats.atomic import reported
+from plait.formats.atomic import replacing, reported
 from plait.formats.checkpoint import Base, Checkpoint
 from plait.formats.hf_export import is_export
 from plait.formats.hf_import import read_folder, read_hub
 from plait.ops.types import Slot
 
 KEPT_FOLDER, KEPT_FILE = "base", "base.safetensors"  # beside an adapter's checkpoints
+CLAIM = ".base"  # says that those names in a folder are plait's to write
 
 
 def keep_base(source: Checkpoint, folder: Path) -> Base:
@@ -25,33 +26,43 @@ def keep_base(source: Checkpoint, folder: Path) -> Base:
     """
     model = source.base.model if source.rank and source.base else source
     assert model, "an adapter is opened with its base"
-    if model.revision and model.fingerprint:
-        return Base(model.source, model.fingerprint(), model.revision)
-    path, kept = Path(model.source).expanduser().absolute(), folder.absolute() / KEPT_FILE
+    path, fingerprint = Path(model.source).expanduser().absolute(), fingerprint_of(model)
+    if fingerprint and model.revision:
+        return Base(model.source, fingerprint, model.revision)
     with reported(folder):
-        if not model.fingerprint:  # it is in no file yet, such as a model with an adapter merged in
-            model.save(path := kept)
-        elif path.is_file():
-            link(path, kept)
-        else:
-            for file in filter(Path.is_file, path.iterdir() if is_export(path) else ()):
-                link(file, folder / KEPT_FOLDER / file.name)
-            return Base(str(path), model.fingerprint())
-        if model.fingerprint and fingerprint_of(Checkpoint.load(kept)) != model.fingerprint():
-            model.save(path := kept)  # its own run has saved again since it was opened
-        return Base(str(path), fingerprint_of(Checkpoint.load(kept)))
+        if fingerprint and path.is_dir():
+            if is_export(path) and path.resolve() != folder.resolve() / KEPT_FOLDER:
+                kept = claimed(folder / KEPT_FOLDER)
+                kept.mkdir(exist_ok=True)
+                for file in filter(Path.is_file, path.iterdir()):
+                    link(file, kept / file.name)
+            return Base(str(path), fingerprint)
+        kept = folder.resolve() / KEPT_FILE
+        if fingerprint:
+            if path.resolve() != kept:
+                link(path, claimed(kept))
+            if fingerprint_of(Checkpoint.load(kept)) == fingerprint:
+                return Base(str(path), fingerprint)
+        model.save(claimed(kept))  # no file holds it: an adapter was merged in, or its run has saved again meanwhile
+        return Base(str(kept), fingerprint_of(Checkpoint.load(kept)))
+
+
+def claimed(path: Path) -> Path:
+    """What a run left there before its first step may be replaced, and nothing else."""
+    if os.path.lexists(path) and not path.with_name(CLAIM).exists():
+        raise UserError(f"The run would keep its base model at {path}, which already exists. Choose another --out.")
+    path.with_name(CLAIM).touch()
+    return path
 
 
 def link(file: Path, target: Path) -> None:
     """Or copy, where the file system has no hard links or the two are on different ones."""
-    if file.resolve() == target.parent.resolve() / target.name:
-        return
-    target.parent.mkdir(exist_ok=True)
     target.unlink(missing_ok=True)
     try:
         os.link(file.resolve(), target)
     except OSError:
-        shutil.copyfile(file, target)
+        with file.open("rb") as original, replacing(target) as copy:
+            shutil.copyfileobj(original, copy)
 
 
 def fingerprint_of(model: Checkpoint) -> str | None:

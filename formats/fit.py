@@ -20,8 +20,10 @@ TRAINING_ONLY = ("seq_len", "dropout")
 
 def nearest(model: ModelConfig, families: Iterable[Family]) -> tuple[Family, list[str]]:
     """The first family that expresses the model, or else the one that comes nearest, with what stands in the way."""
+    keys = model.flat()
+    candidates = [family for family in families if family.switches.items() <= keys.items()]
     family, differing = min(
-        ((family, differences(model, read_model(write_model(model, family)))) for family in families),
+        ((family, differences(model, read_model(write_model(model, family)))) for family in candidates),
         key=lambda pair: len(pair[1]),
     )
     found = [f"{difference} in the nearest architecture, {family.model_type}" for difference in differing]

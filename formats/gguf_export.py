@@ -117,6 +117,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> N
     """`size` is the model's, which may have rows beyond the tokenizer's ids."""
     vocabulary = gguf_vocabulary(tokenizer)
     assert vocabulary, "checked by gguf_vocabulary.obstacles"
+    tokenizer = for_llama_cpp(tokenizer)
     added, by_score = tokenizer.added, vocabulary.model == "llama"
     spellings = [tokenizer.spelling(id) for id in range(size)]
 
@@ -145,5 +146,5 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> N
     adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, id in zip(adders, tokenizer.stops, strict=False):
         add(id)
-    if template := for_llama_cpp(tokenizer).chat_template:
-        writer.add_chat_template(template)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)

@@ -1,6 +1,7 @@
 """How to tell llama.cpp to tokenize as plait does."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -55,13 +56,13 @@ def with_spaces(tokenizer: Tokenizer) -> GgufVocabulary | None:
     """
     always, never = GgufVocabulary("llama", space_prefix=True), GgufVocabulary("llama")
     for way in (always, never):
-        if spaces_agree(tokenizer, f" a{tokenizer.spelling(tokenizer.end_of_text)}a", way):
+        if all(
+            spaces_agree(tokenizer, text + tokenizer.spelling(tokenizer.end_of_text) + text, way)
+            for text in ("a", " a")
+        ):
             return way
-    try:
-        prompt = render(tokenizer, CHAT) if tokenizer.chat_template else "a"
-    except UserError:
-        return None
-    ways = (always, never, never._replace(chat_prefix=" "))
+    prompt = chat_prompt(tokenizer) or "a"
+    ways = (always, never, never._replace(chat_prefix=sentencepiece.SPACE))
     return next((way for way in ways if spaces_agree(tokenizer, prompt, way)), None)
 
 
@@ -69,11 +70,21 @@ def spaces_agree(tokenizer: Tokenizer, text: str, way: GgufVocabulary) -> bool:
     added = sorted((token.content for token in tokenizer.added.values() if token.content in text), key=len)
     parts = re.split(f"({'|'.join(map(re.escape, reversed(added))) or '(?!)'})", way.chat_prefix + text)
     theirs = "".join(" " * (way.space_prefix and part not in ("", *added)) + part for part in parts)
-    return b"".join(map(tokenizer.piece, tokenizer.encode(text))) == theirs.encode()
+    return b"".join(map(tokenizer.piece, tokenizer.encode(text))) == theirs.replace(sentencepiece.SPACE, " ").encode()
+
+
+def chat_prompt(tokenizer: Tokenizer) -> str | None:
+    """An example, if the model has a chat template that takes it."""
+    with suppress(UserError):
+        return render(tokenizer, CHAT) if tokenizer.chat_template else None
+    return None
 
 
 def for_llama_cpp(tokenizer: Tokenizer) -> Tokenizer:
-    """With the chat template that gives plait's ids there."""
-    if (vocabulary := gguf_vocabulary(tokenizer)) and vocabulary.chat_prefix:
-        return replace(tokenizer, chat_template=f'{{{{ "{vocabulary.chat_prefix}" }}}}{tokenizer.chat_template}')
-    return tokenizer
+    """With the start token and the chat template that give plait's ids there."""
+    vocabulary, prompt = gguf_vocabulary(tokenizer), chat_prompt(tokenizer)
+    if not (vocabulary and prompt):
+        return tokenizer
+    prefix = vocabulary.chat_prefix and f'{{{{ "{vocabulary.chat_prefix}" }}}}'
+    bos = tokenizer.bos if prompt.startswith(tokenizer.spelling(tokenizer.bos)) else None  # or it goes before any chat
+    return replace(tokenizer, bos=bos, chat_template=f"{prefix}{tokenizer.chat_template}")

@@ -166,7 +166,7 @@ def write_model(model: ModelConfig, family: Family) -> Json:
         "rope_scaling": rope if scaling.factor != 1 and family is not PLAIT else None,
         "rope_local_base_freq": model.window_rope_theta or model.rope_theta,
         "use_sliding_window": len(full) < model.layers,
-        "sliding_window": model.window or model.context,
+        "sliding_window": model.window or (None if "use_sliding_window" in family.settings else model.context),
         "layer_types": [FULL if layer in full else SLIDING for layer in range(model.layers)],
         "max_window_layers": len(full),
         "sliding_window_pattern": window_period(model),

@@ -158,9 +158,10 @@ class PlaitModel(LlamaModel):
         past_key_values=None,
         inputs_embeds=None,
         use_cache=None,
+        cache=None,
         **_,
     ):
-        mhc, cache = self.config.mhc, past_key_values
+        mhc, cache = self.config.mhc, past_key_values if cache is None else cache  # releases differ in its name
         x = (
             self.embed_tokens(input_ids) * self.config.switches["embedding_scale"]
             if inputs_embeds is None

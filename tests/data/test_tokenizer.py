@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plait.configs.errors import UserError
-from plait.data import sentencepiece, trained
+from plait.data import pretokenizers, sentencepiece, trained
 from plait.data.pretrained import load_tokenizer
 from plait.data.tokenizer import Tokenizer
 from tests.data.helpers import ids, prepare, prose, save
@@ -156,3 +156,10 @@ def test_ids_above_65535_do_not_wrap(tmp_path):
     backend.enable_truncation(2)
     path = save(tmp_path / "wide.json", backend.to_str())
     assert ids(prepare(save(tmp_path / "a.txt", "1 65536 69999"), tokenizer=str(path)).train) == [1, 65536, 69999]
+
+
+def test_combining_marks_stay_with_their_letters_where_a_text_has_them():
+    words = ["किताबें", "நன்றி", "cafe\u0301"]
+    tokenizer = trained.byte_pairs([f" {' '.join(words)}" * 50], 400)
+    assert [len(tokenizer.encode(f" {word}")) for word in words] == [1, 1, 1]
+    assert pretokenizers.name_of(trained.byte_pairs([prose(), *words], 400).backend) == "gpt-2"

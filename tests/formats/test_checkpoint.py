@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shutil
 import tracemalloc
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 from plait.configs.errors import UserError
 from plait.formats.checkpoint import RESUMABLE, VERSION, WEIGHTS, Checkpoint
 from plait.formats.export import export
+from plait.formats.loading import open_model
 from tests.formats.models import VARIANTS, assert_same_weights, logits, random_model
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -84,7 +86,9 @@ def test_a_truncated_file_says_so(saved, length):
         {"vocabulary_size": "3"},
     ],
 )
-def test_a_damaged_header_says_so(saved, header):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_damaged_header_says_so(saved, header, version):
+    shutil.copy(FIXTURES / f"version-{version}.safetensors", saved)
     rewrite(saved, **header)
     with pytest.raises(UserError, match="damaged"):
         Checkpoint.load(saved)
@@ -149,3 +153,43 @@ def test_saving_and_exporting_hold_no_copy_of_the_model(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (tmp_path / "first").stat().st_size / 5
+
+
+@settings(max_examples=200)
+@given(st.floats(0, 1, exclude_max=True), st.integers(0, 7))
+def test_a_flipped_bit_anywhere_is_noticed(tmp_path_factory, place, bit):
+    content, path = bytearray((FIXTURES / "version-2.safetensors").read_bytes()), tmp_path_factory.mktemp("f") / "file"
+    content[int(place * len(content))] ^= 1 << bit
+    path.write_bytes(content)
+    with pytest.raises(UserError):
+        Checkpoint.load(path).save(path.with_name("copy"))
+
+
+def test_a_damaged_tensor_is_named(saved):
+    rewrite(saved, load_file(saved) | {"norm": np.ones(96, np.float32)})
+    with pytest.raises(UserError, match="is damaged: the tensor norm"):
+        export(Checkpoint.load(saved), saved.with_name("out"))
+
+
+def test_version_1_is_saved_again_as_the_current_one(tmp_path):
+    old = Checkpoint.load(FIXTURES / "version-1.safetensors")
+    old.save(tmp_path / "new")
+    new = Checkpoint.load(tmp_path / "new")
+    assert (old.version, new.version, new.config.model.context) == (1, VERSION, old.config.model.seq_len)
+    assert (new.config, new.tokenizer, new.progress) == (old.config, old.tokenizer, old.progress)
+    for name, slot in old.stored().values():
+        np.testing.assert_array_equal(new.read(name, slot), old.read(name, slot))
+
+
+@pytest.mark.parametrize("source", ["hf", "run", "unrelated", "gone", "last.safetensors"])
+def test_version_1_gets_back_the_context_of_a_source_that_is_still_there(source, tmp_path):
+    path = Path(shutil.copy(FIXTURES / "version-1.safetensors", tmp_path / "last.safetensors"))
+    old = Checkpoint.load(FIXTURES / "version-1.safetensors")
+    longer = replace(old, config=old.config.changed({"model.context": 999}))
+    export(longer, tmp_path / "hf")
+    longer.save(tmp_path / "run")
+    random_model(context=999).save(tmp_path / "unrelated")
+    keys = {key: value for key, value in old.config.flat().items() if key != "model.context"}
+    rewrite(path, config=json.dumps(keys | {"init": str(tmp_path / source)}))
+    expected = 999 if source in ("hf", "run") else old.config.model.seq_len
+    assert open_model(str(tmp_path)).config.model.context == expected

@@ -141,3 +141,18 @@ def test_adding_streams_and_widening_the_vocabulary_change_no_output():
     weights = Parameters(cpu(), random_model(**{"mhc.streams": 4}).config.model, wider.rows, trainable=False)
     inherit(weights, model, wider)
     np.testing.assert_allclose(wider.expand(forward(weights, wider.to_rows(ids))[0]), logits(model, ids), atol=2e-5)
+
+
+def test_a_tuned_run_never_opens_as_its_source(tmp_path):
+    def save(name, step, steps=100):
+        model = random_model()
+        config = model.config.changed({"init": "elsewhere", "train.steps": steps})
+        replace(model, config=config, progress={"step": step}).save(tmp_path / name)
+
+    save("best.safetensors", 0)
+    with pytest.raises(UserError, match="no trained step"):
+        open_model(str(tmp_path))
+    save("last.safetensors", 50)
+    assert open_model(str(tmp_path)).progress == {"step": 50}
+    save("best.safetensors", 0, steps=0)
+    assert open_model(str(tmp_path)).progress == {"step": 0}

@@ -11,12 +11,23 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
-import tokenizers
 
-from plait.data import pretokenizers
 from plait.data.chat import encode_chat, for_chat
 from plait.formats.export import export
-from tests.formats.models import AWKWARD, PROMPT, TEXT, VARIANTS, assert_greedy, logits, random_model, tokenizer_of
+from plait.formats.loading import open_model
+from tests.formats.models import (
+    AWKWARD,
+    FAMILIES,
+    HINDI,
+    PROMPT,
+    TEXT,
+    VARIANTS,
+    adapter_run,
+    assert_greedy,
+    logits,
+    random_model,
+    tokenizer_of,
+)
 
 EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
 GREEDY = {"temperature": 0, "return_tokens": True, "cache_prompt": False}
@@ -27,11 +38,11 @@ CHAT = [{"role": role, "content": text} for role, text in [("user", "Who?"), ("a
 def serve(llama_server, tmp_path):
     """`serve(checkpoint)` exports it, and gives a function that posts to the server."""
 
-    def start(checkpoint, dtype="f32"):
-        export(checkpoint, tmp_path / "model.gguf", "gguf", dtype)
+    def start(checkpoint, dtype="f32", flags=(), name="model.gguf"):
+        export(checkpoint, tmp_path / name, "gguf", dtype)
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
-        command = [llama_server, "-m", tmp_path / "model.gguf", "--port", str(port), "-c", "256", "-t", "1", *EXACT]
+        command = [llama_server, "-m", tmp_path / name, "--port", str(port), "-c", "256", "-t", "1", *EXACT, *flags]
         log = cleanup.enter_context((tmp_path / "log").open("w"))
         server = cleanup.enter_context(subprocess.Popen([*command, "--host", "127.0.0.1"], stdout=log, stderr=log))
         cleanup.callback(server.kill)
@@ -53,16 +64,8 @@ def serve(llama_server, tmp_path):
         yield start
 
 
-def llama_3_style():
-    ours = tokenizer_of("bpe")
-    backend = tokenizers.Tokenizer.from_str(ours.definition)
-    backend.pre_tokenizer = pretokenizers.named("llama-bpe")
-    backend.model.ignore_merges = True
-    return replace(ours, kind="imported", definition=backend.to_str(), bos=ours.end_of_text)
-
-
 def assert_same_ids(post, tokenizer):
-    for text in [*AWKWARD, TEXT[:10_000]]:
+    for text in [*AWKWARD, TEXT[:10_000], *[HINDI] * (tokenizer.kind != "char")]:
         assert post("/tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode_prompt(text)
     assert post("/detokenize", tokens=tokenizer.encode(AWKWARD[2]))["content"].removeprefix(" ") == AWKWARD[2]
 
@@ -75,7 +78,8 @@ def assert_same_continuation(post, checkpoint):
 
 def rounded(model, dtype):
     def read(name, slot):
-        weight, kind = model.read(name, slot), gguf.GGMLQuantizationType[dtype.upper()]
+        stored = "q8_0" if dtype == "q4_0" and model.table[name].per_token else dtype
+        weight, kind = model.read(name, slot), gguf.GGMLQuantizationType[stored.upper()]
         return gguf.dequantize(gguf.quantize(weight, kind), kind) if weight.ndim == 2 else weight
 
     return replace(model, read=read)
@@ -89,9 +93,9 @@ def readable(model):
     return model
 
 
-@pytest.mark.parametrize("kind", ["bpe", "byte", "char", "sentencepiece", "llama 3"])
+@pytest.mark.parametrize("kind", ["bpe", "byte", "char", "sentencepiece", "marks", "llama 3", "qwen", "gemma"])
 def test_ids_and_greedy_text(kind, serve):
-    model = readable(random_model(llama_3_style() if kind == "llama 3" else kind, tie_embeddings=False))
+    model = readable(random_model(kind, tie_embeddings=False))
     post = serve(model)
     assert_same_ids(post, model.tokenizer)
     answer = assert_same_continuation(post, model)
@@ -110,17 +114,20 @@ def test_ids_and_greedy_text(kind, serve):
         ({}, "f16", 5e-3),
         ({}, "bf16", 4e-2),
         ({}, "q8_0", 8e-2),
+        ({}, "q4_0", 8e-2),
     ],
 )
 def test_log_probabilities(keys, dtype, tolerance, serve):
     """llama.cpp rounds the activations to the weights' type too, which is what the tolerances allow for."""
     model = readable(random_model(**keys))
+    assert_same_probabilities(serve(model, dtype), rounded(model, dtype), tolerance)
+
+
+def assert_same_probabilities(post, model, tolerance):
     ids = model.tokenizer.encode(PROMPT)
-    (first,) = serve(model, dtype)("/completion", prompt=ids, n_predict=1, n_probs=50, **GREEDY)[
-        "completion_probabilities"
-    ]
+    (first,) = post("/completion", prompt=ids, n_predict=1, n_probs=50, **GREEDY)["completion_probabilities"]
     theirs = {token["id"]: token["logprob"] for token in first["top_logprobs"]}
-    last = logits(rounded(model, dtype), ids)[-1].astype(np.float64)
+    last = logits(model, ids)[-1].astype(np.float64)
     ours = last - np.logaddexp.reduce(last)
     np.testing.assert_allclose(list(theirs.values()), ours[list(theirs)], rtol=0, atol=tolerance)
 
@@ -134,6 +141,30 @@ def test_a_chat_is_prompted_and_stopped_as_in_plait(kind, serve):
     for stop in tokenizer.stops:
         answer = post("/completion", prompt=prompt, n_predict=5, logit_bias=[[stop, 100.0]], **GREEDY)
         assert (answer["tokens"], answer["stop_type"]) == ([stop], "eos")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_with_its_adapter_merged_and_apart(family, serve, tmp_path):
+    """llama.cpp looks GELU up in a table of fp16 values."""
+    base = readable(random_model(**FAMILIES[family] | {"tie_embeddings": False}))
+    base.save(tmp_path / "base.safetensors")
+    tuned = adapter_run(tmp_path / "base.safetensors", tmp_path / "run")
+    export(tuned, tmp_path / "adapter.gguf", adapter=True)
+    for post in (serve(tuned, name="delphi-3.gguf"), serve(base, flags=["--lora", tmp_path / "adapter.gguf"])):
+        assert_same_probabilities(post, tuned, 5e-3 if family == "gemma3_text" else 1e-4)
+        assert_same_continuation(post, tuned)
+
+
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
+def test_a_chat_with_no_space_after_its_markers(opening, serve, tmp_path):
+    template = opening + "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}\n{% endfor %}"
+    export(random_model(replace(tokenizer_of("sentencepiece"), chat_template=template)), tmp_path / "hf")
+    settings = tmp_path / "hf" / "tokenizer_config.json"
+    changed = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "eos_token": "</s>"}
+    settings.write_text(json.dumps(json.loads(settings.read_bytes()) | changed))
+    post = serve(model := open_model(str(tmp_path / "hf")))
+    prompt = post("/apply-template", messages=CHAT)["prompt"]
+    assert post("/tokenize", content=prompt, add_special=True)["tokens"] == encode_chat(model.tokenizer, CHAT)
 
 
 def test_smollm(smollm, serve):

@@ -28,7 +28,8 @@ from tests.formats.models import (
     tokenizer_of,
 )
 
-KINDS = ["bpe", "byte", "char", "sentencepiece"]
+KINDS = ["bpe", "byte", "char", "sentencepiece", "marks", "qwen", "gemma"]
+STOCK = dict.fromkeys(["plain", "untied", "grouped", "compacted"], "llama") | {"biased": "qwen2"}
 CHAT = [{"role": role, "content": text} for role, text in [("user", "Who?"), ("assistant", "Me."), ("user", "So")]]
 
 
@@ -55,7 +56,7 @@ def batch_of(ids):
 def test_logits_at_every_position_and_cached_generation(variant, tmp_path):
     ours = random_model(**VARIANTS[variant])
     model, tokenizer = exported(ours, tmp_path)
-    assert (model.config.model_type == "llama") == (variant not in ("gelu", "mhc", "looped", "looped mhc"))
+    assert model.config.model_type == STOCK.get(variant, "plait")
     ids = tokenizer(PROMPT + AWKWARD[2]).input_ids
     np.testing.assert_allclose(their_logits(model, ids), logits(ours, ids), rtol=0, atol=1e-4)
 
@@ -93,7 +94,15 @@ def test_ids_chat_template_and_stops(kind, tmp_path):
     assert tokenizer.decode(ours.encode(AWKWARD[2])) == AWKWARD[2]
     assert tokenizer.apply_chat_template(CHAT, add_generation_prompt=True).input_ids == encode_chat(ours, CHAT)
     assert model.generation_config.eos_token_id == list(ours.stops)
-    assert ours.specials["<|im_end|>"] in ours.stops
+    assert kind == "gemma" or ours.specials["<|im_end|>"] in ours.stops
+
+
+@pytest.mark.parametrize("trust", [None, True])
+def test_a_qwen2_keeps_a_tokenizer_that_is_not_qwens(trust, tmp_path):
+    ours, text = random_model(qkv_bias=True), TEXT[:3000] + "cafe\u0301"
+    export(ours, tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=trust)
+    assert theirs(text).input_ids == ours.tokenizer.encode(text) == open_model(str(tmp_path)).tokenizer.encode(text)
 
 
 def test_a_model_with_no_tokenizer_reads_numbers(tmp_path):
@@ -111,7 +120,7 @@ def test_a_compacted_model_gives_dropped_tokens_the_same_probabilities(tied, tmp
     np.testing.assert_allclose(scores.log_probabilities[0], theirs[range(len(ids) - 1), ids[1:]], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("variant", ["plain", "untied", "grouped", "gelu", "looped mhc"])
+@pytest.mark.parametrize("variant", ["plain", "untied", "grouped", "gelu", "looped mhc", "every switch"])
 def test_ten_adamw_steps(variant, tmp_path):
     ours = random_model(**VARIANTS[variant], seq_len=24)
     model, _ = exported(ours, tmp_path)
