@@ -62,6 +62,11 @@ class File:
     compression = property(lambda self: self.name_parts[2])
 
     @property
+    def top(self) -> str | None:
+        """The folder or archive in which it was found."""
+        return self.name[: -len("/".join(self.within))] if self.within else None
+
+    @property
     def format(self) -> Format:
         return FORMATS.get(self.suffix, "text")
 

@@ -43,16 +43,16 @@ def select(config: DataConfig) -> Selection:
     part_of = dict(zip(found, names.parts(found), strict=True))
     if not config.val_fraction and not held:  # the user asks to train on all that they gave
         part_of |= {file: "train" for file in found if not file.within or file.format == "tokens"}
-    present = set(part_of.values())
-    if present & {"train", None}:
+    if {"train", None} & set(part_of.values()):
         if held or not config.val_fraction:
             found = finder.without(found, lambda file: part_of[file] == "valid", "a validation part")
         else:
             held = [file for file in found if part_of[file] == "valid"]
         found = [file for file in found if part_of[file] != "valid"]
         found = finder.without(found, lambda file: part_of[file] == "test", "a test part")
-        if "train" in present and present & {"valid", "test"}:  # as all.jsonl, which holds the other parts again
-            found = finder.without(found, lambda file: part_of[file] is None and bool(file.within), "in no part")
+        tops = {part: {file.top for file in part_of if part_of[file] == part} for part in ("train", "valid", "test")}
+        parted = tops["train"] & (tops["valid"] | tops["test"]) - {None}  # where all.jsonl holds the parts again
+        found = finder.without(found, lambda file: part_of[file] is None and file.top in parted, "in no part")
     return finder.finish(found, held)
 
 

@@ -8,7 +8,7 @@ from plait.data.files.contents import File
 PartName: TypeAlias = Literal["train", "valid", "test"]
 
 ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|copying)([_.-].*)?"
+    r"(readme|licen[cs]e|copying)(?!.*\.(jsonl?|[ct]sv|parquet)$)([_.-].*)?"
     r"|(notice|changelog|citation|contributing|authors|datasheet|dataset_card)(\.(md|rst|cff|bib))?"
     r"|(.*\.)?modelfile|(md5|sha\d+)sums(\.txt)?|.*\.(md5|sha\d+|lock)|desktop\.ini"
     r"|dataset_(infos?|dict)\.json|state\.json|(dataset-)?metadata\.(json|ya?ml)"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from plait.data.pieces import Message
-from plait.data.records.fields import Unusable, as_answer, as_json, as_text, as_weight, field_name
+from plait.data.pieces import Message, counts
+from plait.data.records.fields import Blank, Unusable, as_answer, as_json, as_text, as_weight, field_name
 
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -63,7 +63,7 @@ def _turn(given: dict[str, Any]) -> Message:
         raise KeyError("content")
     if media := next((key for key in MEDIA if rest.get(key)), None):
         raise refuse_media(media)
-    content = rest.pop("content", rest.pop("value", ""))
+    content = rest.pop("content", rest.pop("value", None))
     calls = [
         *_listed(as_json(rest.pop("tool_calls", None) or [], "tool_calls")),
         *_listed(rest.pop("function_call", [])),
@@ -86,6 +86,8 @@ def _turn(given: dict[str, Any]) -> Message:
     turn: Message = {"role": ROLES.get(speaker, speaker), "content": as_answer(content, "content")}
     if (weight := as_weight(rest.pop("weight", rest.pop("loss_weight", 1)))) != 1 and turn["role"] == "assistant":
         turn["weight"] = weight
+    if content is None and not calls and counts(turn):
+        raise Blank("have an answer of null")
     if calls:
         turn["tool_calls"] = list(map(_call, calls))
     if reasoning:

@@ -55,6 +55,11 @@ def test_titles_and_files_given_by_name_are_no_parts(tmp_path):
     assert text(prepare(fill(tmp_path, "test.txt") / "test.txt")) == "test.txt"
 
 
+def test_one_folders_parts_do_not_hide_another_folder(tmp_path):
+    fill(tmp_path, "a/train.txt", "a/test.txt", "b/license_plates.jsonl")
+    assert text(prepare([tmp_path / "a", tmp_path / "b"])) == f"a/train.txt{EOT}b/license_plates.jsonl"
+
+
 def test_what_is_plainly_not_the_data_is_left_out_and_named(tmp_path):
     junk = ["LICENSE", "README.md", "Modelfile", "b.Modelfile", "out.log", "page.html", "metadata.json", "get.py"]
     fill(tmp_path, "book.txt", *junk, "run/config.yaml", "run/metrics.jsonl", "hf/config.json", "hf/model.safetensors")

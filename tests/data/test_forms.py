@@ -148,9 +148,9 @@ def test_under_a_template_no_other_column_has_a_meaning(tmp_path):
 
 def test_records_with_nothing_to_learn_are_left_out_and_named(tmp_path):
     good = {"prompt": "a", "completion": "b"}
-    prepared = read(tmp_path, good, good | {"completion": None}, good | {"weight": 0}, {"messages": [ASK]})
+    prepared = read(tmp_path, good, good | {"completion": None}, good | {"weight": 0}, [ASK], [ASK, turn("gpt", None)])
     assert text(prepared) == "ab" + EOT
-    assert re.findall(r"Left out the records .* line (\d)", "\n".join(prepared.notes)) == ["2", "3", "4"]
+    assert re.findall(r"Left out the records .* line (\d)", "\n".join(prepared.notes)) == ["2", "3", "4", "5"]
     with pytest.raises(UserError, match=r"No token counts.*weight 0"):
         read(tmp_path, good | {"weight": 0})
 
