@@ -82,7 +82,9 @@ def survey(pieces: Iterable[Piece], folder: Path) -> Survey:
             examples += piece.is_example
             if messages := piece.messages:
                 chats += 1
-                extras = extras or bool(piece.variables) or max(map(len, messages)) > 2
+                if piece.variables or max(map(len, messages)) > 2:
+                    extras = True
+                    weighted += piece.weight is None and any(turn.get("weight") for turn in messages)
                 if len(systems) < 2:
                     systems.add(messages[0]["content"] if messages[0]["role"] == "system" else None)
             elif piece.prompt:

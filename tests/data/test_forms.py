@@ -74,6 +74,7 @@ def test_a_turns_weight(tmp_path):
     prepared = read(tmp_path, {"messages": turns, "weight": 4})
     assert (counted(prepared), set(prepared.train.weights)) == ("a" + END, {0, 2})
     assert "Tyne" in text(prepared)
+    assert "1 of 1 records have a `weight`, which multiplies their loss." in read(tmp_path, turns).notes
     assert counted(read(tmp_path, {"prompt": [ASK, WRONG, ASK], "completion": [REPLY]})) == "The Avon." + END
 
 
