@@ -1,5 +1,6 @@
 """Tokenizers made elsewhere: a file, a Hugging Face folder or a hub id. A folder gives transformers' ids."""
 
+import codecs
 import json
 import os
 from collections.abc import Iterator
@@ -49,7 +50,7 @@ def load_tokenizer(name: str | Path, rows: int | None = None) -> Tokenizer:
 
 def _from_json(path: Path) -> tokenizers.Tokenizer:
     try:
-        return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        return tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"{path} is not a tokenizer.json: {error}") from None
 

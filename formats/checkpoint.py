@@ -89,7 +89,7 @@ class Checkpoint:
     def full(self, name: str) -> np.ndarray:
         """A weight as the same model would have it without compaction."""
         array = self.read(name, "value")
-        return array[self.vocabulary.row_of] if self.table[name].per_token and self.vocabulary.dropped else array
+        return self.vocabulary.expand_table(array) if self.table[name].per_token else array
 
     def handed_on(self, name: str, parameter: Parameter, vocabulary: Vocabulary, seed: int) -> np.ndarray:
         """The first value of a weight in a model tuned from this one, which may have more rows and more weights."""
