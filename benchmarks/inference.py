@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import lzma
+import statistics
 import sys
 import tempfile
 import time
@@ -12,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.published import SIZES
 from benchmarks.training import PLAIT, run
 
 AUSTEN = Path(__file__).parent.parent / "data" / "corpora" / "austen.txt.xz"
@@ -19,6 +21,7 @@ UNTRAINED = (  # the novels give a vocabulary of only about 18,600, so more laye
     "stories15m --data bundled:austen --data.tokenizer bpe --data.compact false --model.layers 10 "
     "--model.seq_len 2048 --train.steps 0 --train.batch_size 1"
 )
+DTYPES = {"fp32": ("f32", "f32"), "bf16": ("bf16", "bf16"), "int8": ("bf16", "q8_0")}  # of the two exports
 SAMPLING = "--temperature 0.8 --top-k 40 --seed 0 --device cpu"  # as in benchmarks.inference_peers
 
 
@@ -38,9 +41,11 @@ def export(model: str, precision: str, folder: Path) -> tuple[Path, Path]:
     if model == "15m":
         model = str(folder / "run")
         run([*PLAIT, "train", *UNTRAINED.split(), "--out", model])
+    elif model in SIZES:
+        run([sys.executable, "-m", "benchmarks.published", model, model := str(folder / "source")])
     paths = folder / "hf", folder / "model.gguf"
-    for path in paths:
-        run([*PLAIT, "export", model, str(path), "--dtype", precision.replace("fp", "f")])
+    for path, dtype in zip(paths, DTYPES[precision], strict=True):
+        run([*PLAIT, "export", model, str(path), "--dtype", dtype])
     return paths
 
 
@@ -54,7 +59,10 @@ def compare_sampling(command: str, hf: Path, gguf: Path, prompt: str, args: argp
             path, ids = gguf if name == "llama.cpp" else hf, json.dumps(ours["prompt_ids"])
             found[name].append(peer(name, path, ids, "--tokens", ours["decode_tokens"] + 1, *hardware(args)))
     for part in ("prompt", "decode"):
-        rates = {name: max(r[f"{part}_tokens"] / r[f"{part}_seconds"] for r in runs) for name, runs in found.items()}
+        rates = {
+            name: statistics.median(r[f"{part}_tokens"] / r[f"{part}_seconds"] for r in runs)
+            for name, runs in found.items()
+        }
         row(f"`{command}`: {part}, {ours[f'{part}_tokens']} tokens", rates)
 
 
@@ -65,12 +73,13 @@ def compare_scoring(hf: Path, text: str, args: argparse.Namespace) -> None:
     flags, ours, theirs = ["--seq-len", args.seq_len, *hardware(args)], [], []
     for _ in range(args.rounds):
         ours.append(timed([*PLAIT, "eval", hf, file, "--json", "--device", "cpu", *flags]))
-        theirs += [peer(mode, hf, file, "--batch", size, *flags) for mode in args.modes for size in args.batches]
+        runs = [peer(mode, hf, file, "--batch", size, *flags) for mode in args.modes for size in args.batches]
+        theirs.append(runs[0] | {key: min(run[key] for run in runs) for key in ("seconds", "process_seconds")})
     if abs(ours[0]["loss"] - theirs[0]["loss"]) > 0.02 * theirs[0]["loss"]:
         sys.exit(f"The losses differ: {ours[0]['loss']} and {theirs[0]['loss']}")
     tokens, sides = ours[0]["tokens"], {"plait": ours, "transformers": theirs}
     for part, key in (("scoring", "seconds"), ("whole command", "process_seconds")):
-        rates = {name: tokens / min(r[key] for r in runs) for name, runs in sides.items()}
+        rates = {name: tokens / statistics.median(r[key] for r in runs) for name, runs in sides.items()}
         row(f"`eval`: {part}, {tokens:,} tokens", rates)
 
 
@@ -88,8 +97,8 @@ def row(task: str, rates: dict[str, float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a MODEL, or `15m` for an untrained one of 15M parameters")
-    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    parser.add_argument("model", help="a MODEL, `15m` for an untrained one, or a size in benchmarks.published")
+    parser.add_argument("--precision", default="fp32", choices=DTYPES)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--commands", nargs="*", default=["sample", "chat"])
     parser.add_argument("--peers", nargs="*", default=["llama.cpp", "transformers"], help="for sampling")
@@ -99,7 +108,7 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, default=512, help="for scoring")
     parser.add_argument("--modes", nargs="+", default=["eager", "compile"], help="of transformers; the fastest counts")
     parser.add_argument("--batches", nargs="+", type=int, default=[2], help="its batch sizes, likewise")
-    parser.add_argument("--rounds", type=int, default=2, help="alternations; each side's best counts")
+    parser.add_argument("--rounds", type=int, default=3, help="alternations; each side's median counts")
     args = parser.parse_args()
     text = lzma.decompress(AUSTEN.read_bytes()).decode()[1000:]
     print("| tokens/s | plait | llama.cpp (plait's ratio) | transformers (plait's ratio) |\n" + "| --- " * 4 + "|")

@@ -80,12 +80,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", help=parse_shape.__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--precision", default="bf16", choices=["bf16", "fp32"])
+    parser.add_argument("--precision", default="auto", choices=["auto", "int8", "bf16", "fp32"], help="plait's")
     parser.add_argument("--modes", nargs="+", help="the peer's modes, of which the fastest counts")
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--rounds", type=int, default=1, help="alternations; each side's median counts")
     args = parser.parse_args()
-    modes = args.modes or ["graph-bf16" if args.device == "cuda" else f"compile-{args.precision}"]
+    modes = args.modes or [
+        "graph-bf16" if args.device == "cuda" else "compile-fp32" if args.precision == "fp32" else "compile-bf16"
+    ]
     print("| shape | plait tokens/s | PyTorch tokens/s | ratio | plait MiB | PyTorch MiB |\n" + "| --- " * 6 + "|")
     for name in args.shapes:
         shape, ours, theirs = parse_shape(name), [], []

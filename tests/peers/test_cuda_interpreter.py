@@ -1,4 +1,7 @@
-"""The conformance suite on the CUDA kernels, in Triton's interpreter. It is slow, so the larger sizes are left out."""
+"""The conformance suite on the CUDA kernels, in Triton's interpreter.
+
+It is slow, so the larger sizes are left out. So are the saturated mixes in bf16, which run only on a GPU.
+"""
 
 import os
 import subprocess
@@ -9,11 +12,20 @@ import pytest
 from tests.cli import ROOT
 
 LEFT_OUT = {
-    "tests/ops/test_attention.py": ["5x7x", "2x100x", "2x257x", "1x300x", "255", "2x3x1x40", "3x2x2x2"],
+    "tests/ops/test_attention.py": [
+        "5x7x",
+        "2x100x",
+        "2x257x",
+        "1x300x",
+        "255",
+        "2x3x1x40",
+        "3x2x2x2",
+        "(65x2x1x40 and 70)",
+    ],
     "tests/ops/test_cuda.py": [],
     "tests/ops/test_head.py": ["3x87", "4099x"],
     "tests/ops/test_optimizer.py": [],
-    "tests/ops/test_products.py": ["x333"],
+    "tests/ops/test_products.py": ["x333", "(composed and far_from)"],
     "tests/ops/test_residual.py": ["x333", "thread_count"],
     "tests/ops/test_streams.py": ["70x193", "34x64", "(bf16 and saturated)"],
 }
@@ -32,4 +44,8 @@ def test_ops(path):
 
 
 def test_whole_model():
-    run_suite("tests/model/test_transformer.py", "-k", "test_value_and_gradient and (everything or bf16-plain)")
+    run_suite(
+        "tests/model/test_transformer.py",
+        "-k",
+        "test_value_and_gradient and (everything or bf16-plain or (bf16 and (gemma or qwen)))",
+    )

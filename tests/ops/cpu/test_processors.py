@@ -11,6 +11,10 @@ from tests.cli import ROOT
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi2"}
 GENERIC = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+NEOVERSE = "aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"
+XEON = "x86_64-unknown-linux-gnu", "sapphirerapids", ""
+NEON = "LANES=4, PANEL=16, TILE_VECTORS=4, BF16=False, AMX=False, VNNI=False, BYTE_PAIRS=False, ARM=True, INT8=True"
+AVX512 = "LANES=16, PANEL=64, TILE_VECTORS=4, BF16=True, VNNI=True, BYTE_PAIRS=False"
 
 ASSEMBLE = """
 import sys
@@ -19,12 +23,19 @@ from plait.ops.cpu import processor
 triple, name, features, settings, symbol = sys.argv[1:]
 vars(processor).update(eval(settings))
 from plait.ops.cpu import compiler
+import numba
+numba.njit(lambda: 0)()  # from here on, numba must not generate code for this host, which may lack the instructions
+library = numba.core.codegen.JITCodeLibrary
+library._finalize_specific = library.get_pointer_to_function = lambda *_: 0
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
+llvm.initialize_native_asmparser()
 machine = llvm.Target.from_triple(triple).create_target_machine(name, features)
 module = compiler.translate(symbol)
 module.triple, module.data_layout = triple, str(machine.target_data)
-print(machine.emit_assembly(compiler.optimise(module, symbol, machine)))
+optimised = compiler.optimise(module, symbol, machine)
+print(machine.emit_assembly(optimised.clone()))
+machine.emit_object(optimised)
 """
 
 
@@ -38,11 +49,30 @@ def test_the_whole_model_conforms(processor, precision):
     assert done.returncode == 0, done.stdout
 
 
-def test_the_arm_product_is_a_tile_of_neon_multiply_adds():
-    settings = "dict(LANES=4, PANEL=16, TILE_VECTORS=4, BF16=False, AMX=False)"
-    symbol = "plait.ops.cpu.matrices-by_vectors-f32_16-f32_0-f32_16-int-int-int-int"
-    command = [sys.executable, "-c", ASSEMBLE, "aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", settings, symbol]
-    loops = subprocess.check_output(command, cwd=ROOT, text=True).split("\n.LBB")
-    fullest = max(loops, key=lambda loop: loop.count("fmla"))
-    assert fullest.count("fmla") == 24
+def assembly(triple, name, features, settings, symbol):
+    """With the object code emitted too, since only that checks inline assembly."""
+    command = [sys.executable, "-c", ASSEMBLE, triple, name, features, f"dict({settings})", f"plait.ops.cpu.{symbol}"]
+    return subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+@pytest.mark.parametrize(
+    "target, settings, kinds, instruction",
+    [
+        (NEOVERSE, NEON, "f32_16-f32_0-f32_16", "fmla"),
+        (NEOVERSE, NEON, "f32_16-i8_0-i8_16", "sdot"),
+        (XEON, AVX512, "f32_64-bf16_0-bf16_64", "vdpbf16ps"),
+        (XEON, AVX512, "f32_64-i8_0-u8_64", "vpdpbusd"),
+    ],
+    ids=["neon", "neon int8", "avx512 bf16", "avx512 int8"],
+)
+def test_the_product_is_a_tile_of_24_instructions_in_registers(target, settings, kinds, instruction):
+    loops = assembly(*target, settings, f"matrices-by_vectors-{kinds}-int-int-int-int").split("\n.LBB")
+    fullest = max(loops, key=lambda loop: loop.count(instruction))
+    assert fullest.count(instruction) == 24
     assert "Spill" not in fullest
+
+
+@pytest.mark.parametrize("kinds, instruction", [("bf16_0-bf16_64", "tdpbf16ps"), ("i8_0-u8_64", "tdpbsud")])
+def test_the_amx_product_assembles(kinds, instruction):
+    text = assembly(*XEON, f"{AVX512}, AMX=True", f"matrices-by_amx-f32_64-{kinds}-int-int-int-int")
+    assert text.count(instruction) >= 2 * (4 + 2 + 2 + 1), "each of four tile shapes, in the loop and at a ragged end"

@@ -1,0 +1,46 @@
+"""Whether int8 learns as the float type does: held-out loss over seeds, in several kinds of run.
+
+Flags that this script does not know go to `plait train`, which needs --data.
+"""
+
+import argparse
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.training import metrics
+
+SHAPE = "--model.dim 128 --model.layers 4 --model.heads 4 --model.seq_len 128 --train.batch_size 16 --train.steps 600"
+MUON = f"{SHAPE} --optim.name muon --optim.lr 8e-3 --optim.schedule wsd --optim.warmup 20 --data.vocab_size 2048"
+KINDS = {
+    "Muon": MUON,
+    "AdamW": f"{MUON} --optim.name adamw --optim.lr 3e-3 --optim.warmup 60",
+    "two streams": f"{MUON} --model.mhc.streams 2 --optim.router_lr 0.1",
+    "compacted head": f"{MUON} --data.vocab_size 16384",  # the training part lacks some ids, which share a row
+    "as given": "",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kinds", nargs="+", default=list(KINDS)[:-1], choices=KINDS)
+    parser.add_argument("--against", default="bf16", choices=["bf16", "fp32"])
+    parser.add_argument("--seeds", nargs="+", default=["1", "2", "3"])
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    args, extra = parser.parse_known_args()
+
+    def loss(kind: str, precision: str, seed: str) -> float:
+        flags = [*KINDS[kind].split(), "--train.eval_every=1000000", "--device=cpu", *extra]
+        return metrics([*flags, "--precision", precision, "--seed", seed])[0][-1]["val_loss"]
+
+    with ThreadPoolExecutor(args.jobs) as pool:
+        cases = [(kind, precision) for kind in reversed(args.kinds) for precision in (args.against, "int8")]
+        runs = {case: [pool.submit(loss, *case, seed) for seed in args.seeds] for case in cases}
+    print(f"| run | {args.against} | int8 | difference |\n" + "| --- " * 4 + "|")
+    for kind in args.kinds:
+        exact, rounded = ([run.result() for run in runs[kind, precision]] for precision in (args.against, "int8"))
+        cells = [f"{statistics.mean(losses):.3f} ± {statistics.pstdev(losses):.3f}" for losses in (exact, rounded)]
+        print(f"| {kind} | {' | '.join(cells)} | {statistics.mean(rounded) - statistics.mean(exact):+.3f} |")
+
+
+if __name__ == "__main__":
+    main()
