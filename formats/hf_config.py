@@ -74,6 +74,9 @@ def read_model(given: Json) -> ModelConfig:
         if given.get(name) and name not in family.settings:
             known = ", ".join(family.model_type for family in FAMILIES)
             raise UserError(f"{name} is set, and plait implements {known} only without it.")
+    for name in SIZES.values():
+        if not isinstance(given[name], int):
+            raise UserError(f"{name} is {given[name]!r}, and should be a whole number.")
     settings = {name: given.get(name, default) for name, default in family.settings.items()}
     keys = {ours: given[theirs] for ours, theirs in SIZES.items()} | family.switches
     keys |= {ours: settings[theirs] for ours, theirs in NAMES.items()}

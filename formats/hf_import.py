@@ -13,8 +13,8 @@ from plait.data.hub_models import download
 from plait.data.pretrained import FILES, load_tokenizer
 from plait.data.tokenizer import Tokenizer
 from plait.data.vocabulary import Vocabulary
-from plait.formats import checksums
 from plait.formats.checkpoint import Checkpoint
+from plait.formats.checksums import checksum, fingerprint
 from plait.formats.families import Family
 from plait.formats.hf_config import family_of, read_model
 from plait.formats.pieces import import_weight, piece_shape
@@ -47,7 +47,7 @@ def read_folder(folder: Path, source: str, tokenizer: Tokenizer | None = None) -
         return file.read(stored_as)
 
     if model.tie_embeddings and HEAD in stored:  # a tied pair may be saved under either name, or both
-        if EMBEDDING in stored and not np.array_equal(read_piece(HEAD), read_piece(EMBEDDING)):
+        if EMBEDDING in stored and checksum(read_piece(HEAD)) != checksum(read_piece(EMBEDDING)):
             model = model.changed({"tie_embeddings": False})  # as transformers does
         else:
             stored.setdefault(EMBEDDING, stored.pop(HEAD))
@@ -68,7 +68,7 @@ def read_folder(folder: Path, source: str, tokenizer: Tokenizer | None = None) -
         read,
         source=source,
         storage="bf16" if types == {"bf16"} else "fp32",
-        fingerprint=lambda: checksums.fingerprint([folder / CONFIG, *paths]),
+        fingerprint=lambda: fingerprint([folder / CONFIG, *paths]),
     )
 
 

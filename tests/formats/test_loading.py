@@ -101,6 +101,7 @@ def test_half_precision_shards(dtype, bits, tmp_path):
         {"mlp_bias": True},
         {"sliding_window": 16},
         {"hidden_act": "relu"},
+        {"hidden_size": "96"},
         {"final_logit_softcapping": 30.0},
         {"quantization_config": {"bits": 4}},
     ],
