@@ -26,7 +26,7 @@ from plait.ops.cpu import compiler
 import numba
 numba.njit(lambda: 0)()  # from here on, numba must not generate code for this host, which may lack the instructions
 library = numba.core.codegen.JITCodeLibrary
-library._finalize_specific = library.get_pointer_to_function = lambda *_: 0
+library._finalize_specific = library.get_pointer_to_function = numba.core.codegen.JITCPUCodegen.set_env = lambda *_: 0
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 llvm.initialize_native_asmparser()
