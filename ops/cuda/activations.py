@@ -13,6 +13,7 @@ from torch import Tensor
 
 from plait.ops import activations
 from plait.ops.activations import Activation
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, product_grid, product_tile
 from plait.ops.cuda.products import corner, depths, open_blocks, tile_product, tiled, tiled_factors
 from plait.ops.cuda.rows import INTERPRETED, LOG2_E, matrix, pitch
@@ -73,7 +74,7 @@ def multiply_activate(product: Product, activation: Activation, keep: bool) -> t
     return hidden, Gate(gate)
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def multiply_activate_kernel(
     x, up, low, adapter, hidden, gate, T, H: tl.constexpr, D: tl.constexpr, RANK: tl.constexpr, KIND: tl.constexpr
 ):
@@ -107,7 +108,7 @@ def multiply_activate_backward(dy: Product, y: Tensor, saved: Gate, activation: 
     return dproduct
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def multiply_activate_backward_kernel(
     dy, down, low, adapter, hidden, gate, dgate, dup,
     T, H: tl.constexpr, D: tl.constexpr, RANK: tl.constexpr, KIND: tl.constexpr,

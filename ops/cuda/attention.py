@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import attention_tile, begin, begin_from_last, early
 from plait.ops.cuda.products import dot, open_blocks, tiled
 from plait.ops.cuda.rope import Positions, frequencies, turn
@@ -76,7 +77,7 @@ def attention(qkv: Tensor, positions: Positions, cache: Tensor | None) -> tuple[
     return y, log_sums
 
 
-@triton.jit
+@kernel()
 def append_kernel(cache, new, past, cache_batch, WIDTH: tl.constexpr, new_batch, new_token, PADDED: tl.constexpr):
     token, batch, channel = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, PADDED)
     if past is not None:
@@ -85,7 +86,7 @@ def append_kernel(cache, new, past, cache_batch, WIDTH: tl.constexpr, new_batch,
     tl.store(cache + batch * cache_batch + token * WIDTH + channel, values, channel < WIDTH)
 
 
-@triton.jit(do_not_specialize=["S"])
+@kernel("S")
 def attention_kernel(
     queries,
     keys_values,
@@ -145,7 +146,7 @@ def attention_backward(dy: Tensor, qkv: Tensor, y: Tensor, saved: Tensor, positi
     return dqkv
 
 
-@triton.jit
+@kernel()
 def deltas_kernel(dy, y, deltas, T, S, QUERY: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr):
     row, channel = begin() * ROWS + tl.arange(0, ROWS), tl.arange(0, padded(SIZE))[None, :]
     token, head = row // QUERY, row % QUERY
@@ -169,7 +170,7 @@ def load_each(x, sequence, query, S):
     return tl.load(x + sequence * S + query, query < S, 0.0)
 
 
-@triton.jit
+@kernel()
 def attention_backward_kernel(
     qkv, dy, qkv_blocks, dy_blocks, dqkv, log_sums, deltas, frequencies, starts,
     S, QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr,

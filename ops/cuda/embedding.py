@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, over_rows
 from plait.ops.cuda.products import dot
 from plait.ops.cuda.rows import block_rows, load, matrix, pitch, store
@@ -25,7 +26,7 @@ def pick(x: Tensor, tokens: Tensor) -> Tensor:
     return y
 
 
-@triton.jit(do_not_specialize=["V", "T"])
+@kernel("V", "T")
 def pick_kernel(table, tokens, y, V, T, D: tl.constexpr, ROWS: tl.constexpr):
     token = block_rows(begin(), ROWS)
     store(y, token, T, load(table, tl.load(tokens + token, token < T, 0), V, D), D)
@@ -45,7 +46,7 @@ def embed_backward(table: Weight, dy: Tensor, tokens: Tensor) -> None:
         add_carried_kernel[grid](gradient, carried, ids, count, width, RUN)
 
 
-@triton.jit
+@kernel()
 def add_runs_kernel(gradient, carried, dy, ids, positions, T, D: tl.constexpr, RUN: tl.constexpr):
     block, channel = tl.program_id(0), tl.program_id(1) * RUN + tl.arange(0, RUN)[None, :]
     at = block * RUN + tl.arange(0, RUN)
@@ -59,7 +60,7 @@ def add_runs_kernel(gradient, carried, dy, ids, positions, T, D: tl.constexpr, R
     tl.store(carried + (at // RUN * pitch(D))[:, None] + channel, sums, (at % RUN == 0)[:, None] & (channel < D))
 
 
-@triton.jit
+@kernel()
 def add_carried_kernel(gradient, carried, ids, T, D: tl.constexpr, RUN: tl.constexpr):
     """Only the block in which its last id begins has work: it collects that id from the blocks that follow."""
     block, channel = tl.program_id(0), tl.program_id(1) * RUN + tl.arange(0, RUN)

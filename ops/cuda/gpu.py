@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plait.ops.cuda.compiling import rehearsal
 from plait.ops.cuda.device import Device, Input
 from plait.ops.types import Function
 
@@ -151,7 +152,7 @@ class Mailbox:
 
 
 class Graph:
-    """The first call runs the function, which loads its kernels. The second records it, and replays follow."""
+    """The first call compiles the function's kernels and runs it. The second records it, and replays follow."""
 
     def __init__(self, gpu: Gpu, function: Function) -> None:
         self.gpu, self.function = gpu, function
@@ -164,6 +165,8 @@ class Graph:
         if self.mailbox is None:
             self.mailbox = Mailbox(gpu, arrays)
             self.mailbox.send(arrays)
+            with rehearsal():
+                gpu.run(self.function, self.mailbox.inputs)
             return gpu.run(self.function, self.mailbox.inputs)
         self.mailbox.send(arrays)
         if self.graph is None:

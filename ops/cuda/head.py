@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, over_rows, product_grid, product_tile
 from plait.ops.cuda.products import add_outer_products, matmul, open_blocks, tile_product, tiled, tiled_factors
 from plait.ops.cuda.rows import LOG2_E, block_rows, load, matrix, row_sum, store
@@ -91,7 +92,7 @@ def exponentials(
     return shift, total
 
 
-@triton.jit
+@kernel()
 def exponentials_kernel(x, head, e, shifts, sums, leaders, shared, T, V: tl.constexpr, D: tl.constexpr):
     x, head = open_blocks(x), open_blocks(head)
     M: tl.constexpr = x.block_shape[0]
@@ -118,7 +119,7 @@ def exponentials_kernel(x, head, e, shifts, sums, leaders, shared, T, V: tl.cons
     tl.store(sums + at, tl.sum(powers, 1), token < T)
 
 
-@triton.jit
+@kernel()
 def combine_kernel(
     shifts, sums, leaders, token_shift, token_total, e, best, T, V: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr
 ):
@@ -152,7 +153,7 @@ def combine_kernel(
             tl.store(entries, tl.load(entries, exist).to(tl.float32) * factor, exist)
 
 
-@triton.jit
+@kernel()
 def targets_kernel(
     x, head, targets, shifts, totals, log_p, backward, shared, T, V: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr
 ):
@@ -169,7 +170,7 @@ def targets_kernel(
         tl.store(e + token.to(tl.int64) * e_pitch(V) + target, tl.exp2(exponent) - total, live)
 
 
-@triton.jit
+@kernel()
 def scale_rows_kernel(dx, loss_weights, totals, T, D: tl.constexpr, ROWS: tl.constexpr):
     token = block_rows(begin(), ROWS)
     scale = tl.load(loss_weights + token, token < T, 0.0) / tl.load(totals + token, token < T, 1.0)

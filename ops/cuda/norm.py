@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, over_rows
 from plait.ops.cuda.residual import inverse_rms
 from plait.ops.cuda.rows import block_rows, load_vector, matrix, padded, pitch, row_sum, store
@@ -30,7 +31,7 @@ def norm(x: Tensor, gains: Sequence[Weight], eps: float) -> Tensor:
     return y
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel("rows")
 def norm_kernel(
     x, gain, y, eps, rows,
     FIRST: tl.constexpr, END: tl.constexpr, CHANNELS: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
@@ -53,7 +54,7 @@ def norm_backward(dy: Tensor, x: Tensor, gains: Sequence[Weight], eps: float) ->
     return dx
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel("rows")
 def norm_backward_kernel(
     dy, x, gain, dx, dgain_parts, eps, rows,
     FIRST: tl.constexpr, END: tl.constexpr, CHANNELS: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,

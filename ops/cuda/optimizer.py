@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.weights import BLOCK, Weight, stored_shape
 from plait.ops.types import NEWTON_SCHULZ, AdamW, Muon
 
@@ -58,13 +59,13 @@ def gradient_norm(weights: Sequence[Weight]) -> Tensor:
     return norm
 
 
-@triton.jit
+@kernel()
 def squares_kernel(gradient, numbers, squares):
     g = tl.load(gradient + block_values(tl.load(numbers + tl.program_id(0))))
     tl.store(squares + tl.program_id(0), tl.sum(g * g))
 
 
-@triton.jit
+@kernel()
 def root_kernel(squares, count, norm):
     tl.store(norm, tl.sqrt_rn(total_of(squares, count, 8192)))
 
@@ -78,7 +79,7 @@ def adamw(weights: Sequence[Weight], norm: Tensor, rates: Tensor, settings: Adam
     adamw_kernel[(len(numbers),)](*flat, numbers, traits, norm, rates, 1 - beta1, 1 - beta2, *rest, num_warps=8)
 
 
-@triton.jit
+@kernel()
 def adamw_kernel(
     value, operand, gradient, mean, variance, numbers, traits, norm, rates, pace1, pace2, eps, weight_decay, clip
 ):
@@ -122,7 +123,7 @@ def newton_schulz(x: Tensor, rounds: int) -> Tensor:
     return x
 
 
-@triton.jit
+@kernel()
 def momentum_kernel(gradient, mean, numbers, x, squares, norm, clip, momentum):
     at = block_values(tl.load(numbers + tl.program_id(0)))
     g = clipped(gradient, at, norm, clip)
@@ -133,7 +134,7 @@ def momentum_kernel(gradient, mean, numbers, x, squares, norm, clip, momentum):
     tl.store(squares + tl.program_id(0), tl.sum(ahead * ahead))
 
 
-@triton.jit
+@kernel()
 def unit_norm_kernel(x, squares, each):
     """Every matrix has `each` blocks."""
     norm = tl.sqrt(total_of(squares + tl.program_id(0) // each * each, each, 512))
@@ -141,7 +142,7 @@ def unit_norm_kernel(x, squares, each):
     tl.store(x + at, tl.load(x + at).to(tl.float32) / (norm + 1e-7))
 
 
-@triton.jit
+@kernel()
 def muon_kernel(value, operand, x, numbers, traits, rates, size, weight_decay):
     direction = size * tl.load(x + block_values(tl.program_id(0))).to(tl.float32)
     descend(value, operand, block_values(tl.load(numbers + tl.program_id(0))), direction, traits, rates, weight_decay)

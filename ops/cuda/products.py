@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from plait.ops.cuda.compiling import rehearsing
 from plait.ops.cuda.launch import Tile, properties
 from plait.ops.cuda.rows import matrix
 from plait.ops.cuda.weights import Weight
@@ -16,6 +17,8 @@ from plait.ops.types import Product
 
 def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     """a·b into `out`, which may be fp32 when the operands are not."""
+    if rehearsing.get():
+        return out
     if a.dtype == out.dtype:
         return torch.addmm(out, a, b, beta=int(add), out=out)
     if not out.is_cuda:  # only cuBLAS mixes precisions

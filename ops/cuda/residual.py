@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.dropout import dropped, mask
 from plait.ops.cuda.launch import begin, begin_from_last, over_rows
 from plait.ops.cuda.rows import Halves, block_rows, load, load_vector, matrix, padded, pitch, row_sum, store
@@ -41,7 +42,7 @@ def add(terms: Sum, copies: int = 1, scale: float = 1.0) -> Tensor:
     return result
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def add_kernel(x, y, mask, streams, scale, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
     token = block_rows(begin(), ROWS)
     value = load_sum(x, y, mask, token, T, D) * scale
@@ -56,7 +57,7 @@ def add_backward(d: Tensor, copies: int, scale: float, dropout: Dropout | None, 
     return Gradient(dx, dy)
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def add_backward_kernel(streams, x, y, mask, scale, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
     token, total = block_rows(begin(), ROWS), 0.0
     for s in tl.static_range(N):
@@ -73,7 +74,7 @@ def add_norm(terms: Sum, gain: Weight, eps: float) -> tuple[Tensor, Tensor]:
     return total, normed
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def add_norm_kernel(x, y, mask, gain, total, normed, eps, T, D: tl.constexpr, ROWS: tl.constexpr):
     token = block_rows(begin_from_last(), ROWS)
     value = load_sum(x, y, mask, token, T, D)
@@ -113,7 +114,7 @@ def add_norm_backward(
     return Gradient(dsum, dy)
 
 
-@triton.jit
+@kernel()
 def add_norm_backward_kernel(
     dnormed, dx, x, gain, mask, dsum, dy, dgain_parts, eps, T, STAGES: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr
 ):

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, early, product_grid, product_tile
 from plait.ops.cuda.products import corner, depths, open_blocks, tile_product, tiled, tiled_factors
 from plait.ops.cuda.rows import INTERPRETED, matrix
@@ -84,7 +85,7 @@ def rotate(qkv: Tensor, positions: Positions) -> Tensor:
     return y
 
 
-@triton.jit(do_not_specialize=["T", "S"])
+@kernel("T", "S")
 def rotate_kernel(x, qkv, frequencies, past, T, S, OUTPUTS: tl.constexpr, ROTATED: tl.constexpr):
     x, qkv = open_blocks(x), open_blocks(qkv)
     N: tl.constexpr = qkv.block_shape[1]
@@ -103,7 +104,7 @@ def multiply_rotate(product: Product, positions: Positions) -> Tensor:
     return qkv
 
 
-@triton.jit(do_not_specialize=["T", "S"])
+@kernel("T", "S")
 def multiply_rotate_kernel(
     x, weight, low, adapter, bias, qkv, frequencies, past, T, S,
     OUTPUTS: tl.constexpr, ROTATED: tl.constexpr, INPUTS: tl.constexpr, RANK: tl.constexpr,

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, begin_from_last, over_pieces
 from plait.ops.cuda.rows import INTERPRETED, block_rows, matrix, padded, pitch, row_sum
 from plait.ops.cuda.sinkhorn import post_and_mix
@@ -76,7 +77,7 @@ def route(streams: Tensor, router: Router, gain: Weight, eps: float) -> tuple[Te
     return normed, Routing(coefficients, Routed(logits, scales, router))
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def route_kernel(
     streams, weight, bias, gain, normed, scales, logits, coefficients, pre_scale, eps,
     T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
@@ -139,7 +140,7 @@ def route_backward(
     return dmerged
 
 
-@triton.jit
+@kernel()
 def route_backward_kernel(
     dnormed, dlogits, dstreams, dgain_parts, streams, scales, logits, coefficients, weight, bias, gain, pre_scale, eps,
     T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
@@ -203,7 +204,7 @@ def route_backward_kernel(
         tl.store(part, tl.sum(dgain[p], 0, keep_dims=True), exists)
 
 
-@triton.jit
+@kernel()
 def router_gradient_kernel(
     dlogits, scales, streams, dweight, dbias,
     T, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, CHANNELS: tl.constexpr,

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.rows import padded, pitch
 from plait.ops.types import Router
 
@@ -33,7 +34,7 @@ def post_and_mix(logits: Tensor, coefficients: Tensor, router: Router) -> None:
     post_and_mix_kernel[grid](logits, coefficients, len(logits), router.iters, router.streams, TOKENS, num_warps=1)
 
 
-@triton.jit(do_not_specialize=["T", "iters"])
+@kernel("T", "iters")
 def post_and_mix_kernel(logits, coefficients, T, iters, N: tl.constexpr, ROWS: tl.constexpr):
     post, has_post, mix, has_mix, padding = positions(T, N, ROWS)
     tl.store(coefficients + post, 2 * tl.sigmoid(tl.load(logits + post, has_post, 0.0)), has_post)
@@ -53,7 +54,7 @@ def post_and_mix_backward(d: Tensor, logits: Tensor, router: Router) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["iters"])
+@kernel("iters")
 def post_and_mix_backward_kernel(d, logits, history, T, iters, N: tl.constexpr, ROWS: tl.constexpr):
     """The rounds run again, noting what they subtract. Each step back is dm ← dm - exp(m)·Σ dm, along its axis."""
     post, has_post, mix, has_mix, padding = positions(T, N, ROWS)

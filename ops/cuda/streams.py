@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.dropout import dropped, mask
 from plait.ops.cuda.launch import begin, begin_from_last, over_rows
 from plait.ops.cuda.rows import block_rows, load, matrix, pitch, row_sum, store
@@ -54,7 +55,7 @@ def merge(streams: Tensor, y: Tensor, routing: Routing, dropout: Dropout | None)
     return merged
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel("T")
 def merge_kernel(streams, y, mask, coefficients, merged, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
     token = block_rows(begin(), ROWS)
     r, branch, results = load_streams(streams, token, T, D, N), dropped(load(y, token, T, D), token, mask), ()
@@ -83,7 +84,7 @@ def merge_backward(
     return dy, dcoefficients
 
 
-@triton.jit
+@kernel()
 def merge_backward_kernel(
     dmerged, streams, y, mask, coefficients, dy, dcoefficients, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr
 ):

@@ -13,6 +13,7 @@ import triton.language as tl
 from ml_dtypes import bfloat16
 from torch import Tensor
 
+from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.device import Device
 from plait.ops.cuda.rows import pitch
 from plait.ops.types import Slot, Spec
@@ -103,7 +104,7 @@ class Weight:
         )
 
 
-@triton.jit(do_not_specialize=["count", "overwrite"])
+@kernel("count", "overwrite")
 def add_parts_kernel(
     gradient, parts, count, size, overwrite, COLUMNS: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr
 ):
