@@ -1,85 +1,83 @@
-"""Train a language model, fine-tune one with --init, or go on with a run with --resume."""
+"""The training loop, and `plait.train`. `import plait` reads this file, so it imports the rest only when it runs."""
 
+from __future__ import annotations
+
+import os
 import sys
-from contextlib import closing
-from typing import TYPE_CHECKING
-
-from plait.configs import loader
-from plait.configs.errors import run_command
-from plait.configs.keys import Values
-from plait.configs.schema import Config
-from plait.training.planning.budget import provisional_shape
-from plait.training.signals import StopRequest
-from plait.training.update.schedule import learning_rate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from plait.training.pacing import Pacer
+    from plait.training.recording.recorder import Recorder
+    from plait.training.recording.saver import Saver
     from plait.training.run import Run
+    from plait.training.scoring.validator import Validator
+    from plait.training.signals import StopRequest
 
 
-def train(run: "Run", stop: StopRequest) -> None:
+def loop(run: Run, validate: Validator, saver: Saver, pacer: Pacer, recorder: Recorder, stop: StopRequest) -> None:
     """Every rank runs this loop in step. A step depends on nothing but the config, its number and the one before."""
     every = run.config.train
-    for step in run.remaining_steps():
+    if run.progress.step == 0 and (run.config.init or run.steps == 0):
+        recorder.log(run.counters() | validate())  # for comparison: the starting model is never the run's best
+    if run.steps == 0:
+        saver.save()
+
+    while (step := run.progress.step + 1) <= run.steps:
         last = step == run.steps
         evaluates = last or step % (every.eval_every or 1) == 0
-        logs = evaluates or step % every.log_every == 0
+        logs, paces = evaluates or step % every.log_every == 0, pacer.is_due(step)
 
-        batch = run.batch(step)
-        lr = learning_rate(run.config, step)
-        measured = run.optimize(batch, step, lr, measure=logs or run.paces(step))  # only then does a GPU wait
+        batch, lr = run.batch(step), run.learning_rate(step)
+        measured = run.optimize(batch, step, lr, measure=logs or paces)  # only then does a GPU wait
+        run.progress.step = step
 
         if measured:
             run.check(measured.loss, measured.grad_norm)
-            if logs:
-                run.log({"loss": measured.loss, "lr": lr, "grad_norm": measured.grad_norm}, evaluates)
-            if run.paces(step):
-                run.keep_pace()
-        stops, saves = run.ranks.total([stop.signal, run.save_is_due()])
+        if measured and logs:
+            line = run.counters() | {"loss": measured.loss, "lr": lr, "grad_norm": measured.grad_norm}
+            line |= validate() if evaluates else {}
+            saver.keep_if_best(line.get("val_loss"))
+            recorder.log(line)
+        if paces:
+            pacer.replan()
+        recorder.advance()
+
+        stops, saves = run.ranks.total([stop.signal, saver.is_due()])
         if last or stops or saves:
-            run.save()
+            saver.save()
         if stops:
             break
 
 
-def launch(given: Values, resume: str | None) -> None:
-    """Set up on every rank, train, and let the leader tell how it went."""
-    from plait.training import resuming, setup
-    from plait.training.hardware.ranks import joined
-    from plait.training.recording import summary
+def train(
+    config: str | os.PathLike[str] | None = None, *, resume: str | os.PathLike[str] | None = None, **keys: Any
+) -> Path:
+    """Train a model, fine-tune the one that `init` names, or go on with the run `resume`. Returns the run's folder.
 
-    with joined() as ranks:
-        run = resuming.resume(resume, given, ranks) if resume else setup.start(given, ranks)
-        with StopRequest() as stop, closing(run):
-            train(run, stop)
-        progress, recorder, ops, question = run.progress, run.recorder, run.weights.ops, run.corpus.question()
-        stopped = progress.step < run.steps
-        del run  # frees the training state
-        if recorder and stopped:
-            summary.say_stopped(recorder.folder.path, progress.step, ranks.count)
-        elif recorder:
-            summary.conclude(recorder.folder.path, progress, ops, question)
-    if stopped and stop.signal:
-        sys.exit(128 + stop.signal)
+    `config` is a preset or a YAML file. `keys` are laid over it, and are the YAML's own: a section is a dict, and
+    `data` and `minutes` are short for `data.path` and `train.minutes`.
+
+        plait.train("austen", data="book.txt", minutes=1, model={"dim": 128})
+
+    A mistake raises `plait.UserError`. On KeyboardInterrupt the run is saved, so that it can be resumed.
+    """
+    from plait.configs import loader
+    from plait.training.launching import launch
+
+    given = loader.layered(os.fspath(config) if config else None, loader.from_python(keys))
+    return launch(loop, given, os.fspath(resume) if resume else None).folder
 
 
 def main(argv: list[str]) -> None:
-    """The keys are read and checked before any heavy library is imported, so that a mistake is answered at once."""
-    parser = loader.config_parser("train", __doc__)
-    parser.add_argument("--resume", metavar="RUN", help="go on from this run folder's last checkpoint")
-    parser.add_argument("--preview", action="store_true", help="show examples with the counted tokens marked, and stop")
-    arguments = parser.parse_args(argv)
-    given = loader.given(arguments)
-    if arguments.preview and arguments.resume:
-        parser.error("--preview shows the data of a new run. For an old one, give its config.yaml as CONFIG.")
-    if not (arguments.resume or "init" in given):  # those supply keys of their own
-        Config.of(provisional_shape(given), given)
-    if arguments.preview:
-        from plait.training.setup import preview
+    """The command `plait train`."""
+    from plait.scripts.train import command
 
-        print(preview(given))
-    else:
-        launch(given, arguments.resume)
+    command(loop, argv)
 
 
 if __name__ == "__main__":
+    from plait.configs.errors import run_command
+
     run_command(main, sys.argv[1:])

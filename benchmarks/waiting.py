@@ -11,8 +11,11 @@ from unittest.mock import patch
 
 from benchmarks.shapes import SHAPES
 from benchmarks.training import PLAIT
-from plait import train
-from plait.training.run import Run
+from plait.scripts.train import command
+from plait.train import loop
+from plait.training.recording.recorder import Recorder
+from plait.training.recording.saver import Saver
+from plait.training.scoring.validator import Validator
 
 ONE_STEP = ["train", *SHAPES["char"].flags(), "--data", "bundled:austen", "--data.tokenizer", "char"]
 ONE_STEP += ["--train.steps", "1", "--data.val_fraction", "0", "--device", "cpu"]
@@ -29,14 +32,15 @@ def seconds_to(words: str, arguments: list[str], **variables: str) -> float:
 
 
 def share_beside_steps(arguments: list[str]) -> float:
-    """Of the training loop's time, that in `Run.log`, which evaluates too, and `Run.save`."""
+    """Of the training loop's time, that in evaluating, logging and saving."""
     spent = {"loop": 0.0, "beside": 0.0}
 
-    def counted(name: str, function: Callable[..., None]) -> Callable[..., None]:
-        def call(*args: Any) -> None:
+    def counted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
             started = time.perf_counter()
-            function(*args)
+            result = function(*args)
             spent[name] += time.perf_counter() - started
+            return result
 
         return call
 
@@ -45,10 +49,11 @@ def share_beside_steps(arguments: list[str]) -> float:
         tempfile.TemporaryFile("w", encoding="utf-8") as said,
         contextlib.redirect_stdout(said),
         contextlib.redirect_stderr(said),
-        patch.object(train, "train", counted("loop", train.train)),
-        patch.multiple(Run, log=counted("beside", Run.log), save=counted("beside", Run.save)),
+        patch.object(Validator, "__call__", counted("beside", Validator.__call__)),
+        patch.object(Recorder, "log", counted("beside", Recorder.log)),
+        patch.multiple(Saver, save=counted("beside", Saver.save), keep_if_best=counted("beside", Saver.keep_if_best)),
     ):
-        train.main([*arguments, "--out", folder])
+        command(counted("loop", loop), [*arguments, "--out", folder])
     return spent["beside"] / spent["loop"]
 
 

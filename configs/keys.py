@@ -99,17 +99,20 @@ class Section(BaseModel):
             first = error.errors()[0]
             if first["type"] == "value_error":  # one of our own checks, which name their keys
                 raise UserError(str(first["ctx"]["error"])) from None
+            if first["type"] == "extra_forbidden":
+                name = ".".join(map(str, first["loc"]))
+                raise UserError(f"there is no key {name}.{suggestion(name, list(cls.fields()))}") from None
             raise UserError(complaint(".".join(map(str, first["loc"])), first["input"], error)) from None
 
 
 def shown_default(field: FieldInfo) -> str:
     """As it would be typed; empty if there is none, or if the description tells of it."""
-    if field.default_factory or field.default in (None, []):
+    if "(default: " in str(field.description) or field.default in (None, []):
         return ""
     return str(list(field.default) if isinstance(field.default, tuple) else field.default).lower()
 
 
-def convert(name: str, field: FieldInfo, text: str | list[Any]) -> Any:
+def convert(name: str, field: FieldInfo, text: Any) -> Any:
     """One key's value from what the user typed."""
     if get_origin(field.annotation) is Literal and isinstance(text, str):
         text = text.lower()  # AdamW, CPU

@@ -17,6 +17,7 @@ class Sampling(Section):
 
 class SampleOptions(Hardware, Sampling):
     prompt: str = key("", "the text to continue")
+    prompt_file: str | None = key(None, "a UTF-8 file that holds the prompt; - is standard input")
     count: Count = key(1, "how many samples to draw")
     stop: bool = key(True, "end a sample at end-of-text")
 
@@ -27,11 +28,15 @@ class ChatOptions(Hardware, Sampling):
 
 
 class EvalOptions(Hardware):
-    seq_len: Count | None = key(None, "predictions in one window (default: the model's context)")
+    seq_len: Count | None = key(
+        None, "predictions in one window (default: the model's context; with no FILE, the run's window)"
+    )
 
 
 def model_parser(command: str, description: str | None, options: type[Section], more: str = "") -> Parser:
     parser = Parser(command, description, usage=f"%(prog)s MODEL {more}[options]")
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, a Hugging Face folder or a hub id")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face or PEFT folder, or a hub id"
+    )
     parser.add_keys(options.fields())
     return parser

@@ -22,7 +22,9 @@ from plait.configs.keys import (
 )
 
 LENGTHS = ("train.steps", "train.epochs", "train.minutes")
-PLAN = (*LENGTHS, "train.replans", "train.restarts")
+WRITTEN = ("train.replans", "train.restarts")  # by plait alone
+SHORT = {"data": "data.path", "minutes": "train.minutes"}
+CHOSEN = "(default: plait chooses)"  # ends the description of a key that the planner sets for a new model
 
 
 class DataConfig(Section):
@@ -34,7 +36,7 @@ class DataConfig(Section):
     prompt: str | None = key(None, "a template for the part of a record that the loss does not count")
     completion: str | None = key(None, "a template for the part of a record that follows the prompt")
     tokenizer: str = key("bpe", "bpe, sentencepiece, char, byte, a tokenizer file or folder, or a hub id")
-    vocab_size: Count = key(2048, "the size of a trained tokenizer, or of the vocabulary of token files", le=1 << 22)
+    vocab_size: Count = key(2048, f"the size of a trained tokenizer, or of token files' ids {CHOSEN}", le=1 << 22)
     compact: bool = key(True, "let the ids that the training data lacks share one row")
     encoding: str = key("utf-8", "the encoding of text files that have no byte-order mark")
 
@@ -55,20 +57,20 @@ class RopeScaling(Section):
 
 
 class ModelConfig(Section):
-    dim: Count = key(256, "the width of the residual")
-    layers: Count = key(4, "transformer blocks")
-    heads: Count = key(4, "attention heads")
+    dim: Count = key(256, f"the width of the residual {CHOSEN}")
+    layers: Count = key(4, f"transformer blocks {CHOSEN}")
+    heads: Count = key(4, f"attention heads {CHOSEN}")
     head_size: Count | None = key(None, "the channels of one head, an even number (default: dim / heads)")
-    kv_heads: Count = key(lambda above: above["heads"], "key/value heads, a divisor of heads (default: heads)")
+    kv_heads: Count = key(lambda above: above["heads"], "key/value heads; fewer give GQA (default: heads)")
     hidden: Count = key(
         lambda above: 32 * -(-above["dim"] // 12), "the feed-forward width (default: 8/3 dim, up to a multiple of 32)"
     )
-    seq_len: Count = key(256, "the training window, in tokens")
+    seq_len: Count = key(256, f"the training window, in tokens {CHOSEN}")
     context: Count = key(
         lambda above: above["seq_len"], "the longest sequence in use (default: seq_len, or under init the source's)"
     )
     activation: Literal["swiglu", "geglu", "gelu"] = key("swiglu", "the feed-forward activation")
-    dropout: Fraction = key(0.0, "the share dropped from the embedding and from each sublayer's output")
+    dropout: Fraction = key(0.0, f"the share dropped from the embedding and each sublayer's output {CHOSEN}")
     tie_embeddings: bool = key(True, "use the embedding as the output head")
     rope_theta: Positive = key(10000.0, "the base of the rotary angles")
     norm_eps: Positive = key(1e-5, "added to the mean square in RMSNorm")
@@ -119,17 +121,17 @@ class ModelConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: Natural | None = key(None, "the adapters' rank; 0 tunes every weight (default: plait chooses)", le=1024)
+    rank: Natural | None = key(None, f"the rank of LoRA's adapters; 0 tunes every weight {CHOSEN}", le=1024)
     alpha: Positive | None = key(None, "an adapter's output is multiplied by alpha / rank (default: rank)")
 
 
 class TrainConfig(Section):
-    steps: Natural | None = key(None, "the run's length in optimizer steps; 0 saves the initial model")
-    epochs: Positive | None = key(None, "the run's length in passes over the data")
-    minutes: Positive | None = key(None, "the run's length in time; plait then chooses the sizes left unset")
-    batch_size: Count = key(16, "sequences in one pass")
-    accumulate: Count = key(1, "passes in one optimizer step")
-    recompute: bool = key(False, "save memory by running each sublayer again in the backward pass")
+    steps: Natural | None = key(None, "the run's length in optimizer steps; 0 saves the initial model", le=10**12)
+    epochs: Positive | None = key(None, "the run's length in passes over the data", le=10**9)
+    minutes: Positive | None = key(None, "the run's length in time, to which plait then sizes the model", le=10**6)
+    batch_size: Count = key(16, f"sequences in one pass {CHOSEN}")
+    accumulate: Count = key(1, "gradient accumulation: passes in one step (default: 1, or what memory needs)")
+    recompute: bool = key(False, "gradient checkpointing, which saves memory (default: if memory needs it)")
     log_every: Count = key(10, "steps between lines of metrics.jsonl")
     eval_every: Count | None = key(None, "steps between evaluations (default: often enough to draw a curve)")
     eval_tokens: Count | None = key(None, "held-out tokens that training scores (default: by the model's size)")
@@ -148,15 +150,15 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "muon"] = key("adamw", "muon is Muon for the blocks' matrices and AdamW for the rest")
-    lr: NonNegative = key(lambda: 1e-3, "the peak learning rate (default: by the optimizer and the width)")
+    name: Literal["adamw", "muon"] = key("adamw", f"Muon leaves all but the projections to AdamW {CHOSEN}")
+    lr: NonNegative = key(1e-3, f"the peak learning rate {CHOSEN}")
     betas: Fractions = key((0.9, 0.95), "AdamW's decay rates for the mean and the variance")
     eps: Positive = key(1e-8, "added to the root of AdamW's variance")
     momentum: Fraction = key(0.9, "Muon's momentum")
-    weight_decay: NonNegative = key(0.1, "decay of the matrices, embeddings included")
+    weight_decay: NonNegative = key(0.1, f"decay of the matrices, embeddings included {CHOSEN}")
     clip: NonNegative = key(1.0, "the largest gradient norm; 0 turns clipping off")
-    schedule: Literal["cosine", "linear", "wsd", "constant"] = key("cosine", "how the rate falls after the warm-up")
-    warmup: Natural = key(100, "steps over which the rate rises to its peak")
+    schedule: Literal["cosine", "linear", "wsd", "constant"] = key("cosine", f"how the rate falls {CHOSEN}")
+    warmup: Natural = key(100, f"steps over which the rate rises to its peak {CHOSEN}")
     min_lr: NonNegative | None = key(None, "the rate at the end (default: chosen by the schedule)")
     router_lr: NonNegative = key(1.0, "multiplies the learning rate of the mHC routers' matrices")
 
@@ -165,8 +167,13 @@ class Hardware(Section):
     """The keys that every command which runs a model takes."""
 
     device: Literal["auto", "cpu", "metal", "cuda"] = key("auto", "auto takes a GPU if one passes its check")
-    precision: Literal["auto", "fp32", "bf16"] = key("auto", "auto takes bf16 where the hardware makes it faster")
+    precision: Literal["auto", "fp32", "bf16", "int8"] = key(
+        "auto", "auto takes bf16, or in training int8, where that is faster"
+    )
     threads: Count | None = key(None, "CPU threads (default: the physical cores that this process may use)", le=1024)
+
+    def hardware(self) -> Values:
+        return {name: getattr(self, name) for name in Hardware.model_fields}
 
 
 class YamlOnly(Section):
@@ -194,6 +201,6 @@ def merge(*layers: Mapping[str, Any]) -> Values:
     merged: Values = {}
     for layer in layers:
         if any(layer.get(name) is not None for name in LENGTHS):
-            merged = {name: value for name, value in merged.items() if name not in PLAN}
+            merged = {name: value for name, value in merged.items() if name not in LENGTHS + WRITTEN}
         merged |= layer
     return merged

@@ -4,8 +4,11 @@ Every value is taken as the text that was typed, and the key's type decides what
 `no` a file name where those are expected, which YAML's own guesses get wrong.
 """
 
+import base64
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +19,24 @@ from plait.configs.errors import UserError
 from plait.configs.keys import Values, convert, suggestion
 from plait.configs.schema import Config, YamlOnly
 
-MAX_BYTES = 1 << 22  # room for a saved config that lists thousands of files
+MAX_BYTES = 1 << 26  # room for a saved config that lists as many files as a command line can
 MAX_DEPTH = 8
 MAX_ALIASES = 16
 NULL = re.compile(r"(|~|null|none)\Z", re.IGNORECASE)
+SURROGATE = re.compile("[\udc80-\udcff]")
+BINARY = "tag:yaml.org,2002:binary"
 FIELDS = YamlOnly.fields() | Config.fields()
 SECTIONS = {name.rpartition(".")[0] for name in FIELDS} - {""}
 
 
-class Dumper(yaml.SafeDumper):
-    """Quotes any text that `read` would take for null."""
+class Dumper(yaml.CSafeDumper):
+    """Quotes any text that `read` would take for null, and writes a file name that is not UTF-8 as bytes."""
+
+    def represent_text(self, text: str) -> yaml.Node:
+        return self.represent_binary(os.fsencode(text)) if SURROGATE.search(text) else self.represent_str(text)
 
 
+Dumper.add_representer(str, Dumper.represent_text)
 Dumper.add_implicit_resolver("tag:yaml.org,2002:null", NULL, list("nN"))
 
 
@@ -39,7 +48,8 @@ def read(path: Path) -> Values:
         return checked(path, compose(path, text))
     except UserError as error:
         if path.suffix.lower() not in (".yaml", ".yml"):
-            raise UserError(f"{error}\nIf {path} is data and not a config, put --data before it.") from None
+            reason = str(error).partition("\n")[0][:200]
+            raise UserError(f"To train on {path}, put --data before it. It is not a config:\n{reason}") from None
         if "\xa0" in text:
             raise UserError(f"{error}\nThe file has no-break spaces, as pasted text may. Use plain ones.") from None
         raise
@@ -80,7 +90,8 @@ def is_null(node: yaml.Node) -> bool:
 def typed(name: str, node: yaml.Node, depth: int = 2) -> str | list[Any]:
     """Text, or lists of it at most `depth` deep."""
     if isinstance(node, yaml.ScalarNode):
-        return str(node.value)
+        with suppress(ValueError):
+            return os.fsdecode(base64.b64decode(node.value)) if node.tag == BINARY else str(node.value)
     if isinstance(node, yaml.SequenceNode) and depth:
         return [typed(name, item, depth - 1) for item in node.value]
     raise UserError(f"{name} should be a plain value. Put quotes round text that holds braces or a colon.")

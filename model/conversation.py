@@ -36,7 +36,8 @@ class Conversation:
             return encode_chat(self.generator.tokenizer, [*self.opening, *turns, question])
 
         if (alone := len(encoded([]))) > window:
-            raise UserError(f"That message makes {alone:,} tokens, and the context (seq_len) holds {window:,}.")
+            limit = "the model's context" if window == self.generator.decoder.weights.config.context else "--seq-len"
+            raise UserError(f"That message makes {alone:,} tokens, and {limit} holds {window:,}.")
         prompt = encoded(self.turns)
         if len(prompt) > window - min(self.generator.settings.tokens, window // 4):
             # Forgetting empties the cache, so forget enough to last several turns.

@@ -1,4 +1,5 @@
-"""Talk to a model, one line a message. /new forgets the conversation, Ctrl-C cuts a reply short, and Ctrl-D leaves."""
+'''Talk to a model. A line is a message, and so are several lines between """ and """.
+/new forgets the conversation, Ctrl-C cuts a reply short, and Ctrl-D leaves.'''
 
 import json
 import sys
@@ -8,8 +9,10 @@ from importlib import import_module
 
 from plait.configs.errors import UserError
 from plait.configs.options import ChatOptions, model_parser
+from plait.configs.terminal import say, show
 
 TYPICAL_MESSAGE = 64  # tokens
+QUOTES = '"""'
 
 
 def main(argv: list[str]) -> None:
@@ -18,21 +21,18 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse_args(argv)
     options = ChatOptions.build(arguments.values)
 
+    from plait.api import load
     from plait.data.chat import for_chat
-    from plait.formats.loading import open_model
     from plait.model.conversation import Conversation
-    from plait.model.decoder import Decoder
-    from plait.model.generation import Generator
-    from plait.scripts.loading import load
 
-    checkpoint = open_model(arguments.model)
-    tokenizer = for_chat(checkpoint.tokenizer)
-    decoder = Decoder(load(checkpoint, options), batch=1, window=options.seq_len)
-    conversation = Conversation(Generator(decoder, tokenizer, checkpoint.vocabulary, options), options.system)
-    if checkpoint.tokenizer.chat_template is None:
-        print("This model has no chat template, so it may never have seen a chat. Try `plait sample`.", file=sys.stderr)
+    model = load(arguments.model, **options.hardware())
+    say(f"Loaded {model.describe()}")
+    generator = model.generator(options, options.seq_len, tokenizer=for_chat(model.checkpoint.tokenizer))
+    conversation = Conversation(generator, options.system)
+    if model.checkpoint.tokenizer.chat_template is None:
+        say("This model has no chat template, so it may never have seen a chat. Try `plait sample`.")
     if arguments.json:
-        decoder.warm_up(TYPICAL_MESSAGE)
+        generator.decoder.warm_up(TYPICAL_MESSAGE)
     for message in messages():
         if message == "/new":
             conversation.forget()
@@ -40,26 +40,33 @@ def main(argv: list[str]) -> None:
         try:
             if arguments.json:
                 reply = {"text": "".join(conversation.reply(message)), "prompt_ids": conversation.prompt}
-                print(json.dumps(reply | vars(conversation.generator.timings)), end="")
+                show(json.dumps(reply | vars(generator.timings)), end="")
             else:
                 for text in conversation.reply(message):
-                    print(text, end="", flush=True)
+                    show(text, end="")
         except (KeyboardInterrupt, UserError) as error:
             if not sys.stdin.isatty():
                 raise
-            print(error, end="", file=sys.stderr)  # a person can try again
-        print(flush=True)
+            say(str(error))  # a person can try again
+        show("")
 
 
 def messages() -> Iterator[str]:
-    """The lines of stdin that are not blank."""
-    sys.stdin.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    """Those of stdin that are not blank."""
+    sys.stdin.reconfigure(encoding="utf-8", errors="replace", newline=None)  # type: ignore[union-attr]
     interactive = sys.stdin.isatty() and sys.stdout.isatty()
     if interactive:
-        print(__doc__, file=sys.stderr)
+        say(__doc__)
         with suppress(ImportError):  # it gives input() editing and history; Windows has those without it
-            import_module("readline")
+            import_module("readline").parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
     with suppress(EOFError):
         while True:
-            if message := input("\n> " if interactive else "").removeprefix("\ufeff").strip():
-                yield message
+            message = input("\n> " if interactive else "").removeprefix("\ufeff").lstrip()
+            if message.startswith(QUOTES):
+                lines = [message.removeprefix(QUOTES)]
+                with suppress(EOFError):
+                    while not lines[-1].rstrip().endswith(QUOTES):
+                        lines.append(input("  " if interactive else ""))
+                message = "\n".join(lines).rstrip().removesuffix(QUOTES)
+            if message.strip():
+                yield message.strip()

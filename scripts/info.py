@@ -10,13 +10,13 @@ from plait.configs.loader import presets, summary
 def main(argv: list[str]) -> None:
     Parser("info", __doc__).parse_args(argv)
 
-    from plait.ops.devices import open_device
+    from plait.ops.devices import HOST, open_device
     from plait.training.hardware.devices import gpu_report
 
     print(f"plait {__version__}, Python {platform.python_version()}, {platform.system()} on {platform.machine()}")
-    cpu = open_device("cpu")
-    memory = f"{cpu.free_memory() / 2**30:.1f} GiB free"
-    table("Devices", {"cpu": f"{cpu.describe()}; {memory}; precision auto is {cpu.precision}"} | gpu_report())
+    host = open_device(HOST)
+    memory = f"{host.free_memory() / 2**30:.1f} GiB free"
+    table("Devices", {HOST: f"{host.describe()}; {memory}; precision auto is {host.precision}"} | gpu_report())
     table("Presets", {name: summary(name) for name in presets()})
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cli import ROOT
 
-LAYERS = ["configs", "data", "ops", "model", "formats", "training", "scripts", "train"]
+LAYERS = ["configs", "data", "ops", "model", "formats", "training", "api", "scripts", "train"]
 HOMES = {
     "plait.ops.cpu": ("numba", "llvmlite"),
     "plait.ops.metal": ("mlx",),
@@ -15,8 +15,14 @@ HOMES = {
 }
 EXPORTED = "modeling_plait.py"  # runs under transformers, never under plait
 SOURCES = {
-    ".".join(("plait", *path.relative_to(ROOT).with_suffix("").parts)): path.read_text(encoding="utf-8")
-    for path in [ROOT / "train.py", *(path for layer in LAYERS for path in sorted((ROOT / layer).rglob("*.py")))]
+    ".".join(("plait", *path.relative_to(ROOT).with_suffix("").parts)).replace(
+        "plait.plait.", "plait."
+    ): path.read_text(encoding="utf-8")
+    for path in [
+        ROOT / "train.py",
+        ROOT / "plait" / "api.py",
+        *(path for layer in LAYERS for path in sorted((ROOT / layer).rglob("*.py"))),
+    ]
     if path.name != EXPORTED
 }
 
@@ -49,7 +55,6 @@ def test_imports_run_one_way():
     assert [pair for pair in found if not allowed(*pair)] == []
 
 
-@pytest.mark.xfail(raises=graphlib.CycleError)
 def test_there_is_no_cycle_even_among_late_imports():
     graph = {
         module: {name if name in SOURCES else name.rpartition(".")[0] for name in imports(source)}

@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+from pathlib import Path
 
 import pytest
 import yaml
@@ -37,6 +38,7 @@ def test_the_folder(trained):
     run = trained[0]
     checkpoints = sorted(path.stem for path in run.glob("*.safetensors"))
     assert checkpoints == ["best", "last", "step-00000040", "step-00000045"]
+    assert [Path(file["path"]).name for file in json.loads((run / "data-files.json").read_text())] == ["prose.txt"]
     assert len(Image.open(run / "loss.png").getcolors(1 << 16)) > 10
     (events,) = (run / "tensorboard").iterdir()
     assert events.read_bytes().count(b"val_loss") == 3
@@ -79,7 +81,8 @@ def test_fine_tuning_refuses_another_architecture(trained, plait, tmp_path):
     ("keys", "advice"),
     [
         (["--model.dim", 65536, "--model.layers", 10**6], "Reduce model.dim"),
-        (["--train.batch_size", 10**10], "Reduce train.batch_size"),
+        (["--train.batch_size", 10**7, "--train.accumulate", 1], "train.accumulate"),
+        (["--lora.rank", 4], "--init"),
         (["--model.seq_len", 20000], "20,001"),
     ],
 )
@@ -114,16 +117,20 @@ def test_overfitting_is_remarked_on():
     assert "overfit" not in outcome(lines(3.0, 2.0, 2.001))
 
 
-def test_plot_compares_runs(trained, plait, tmp_path):
-    other = tmp_path / "other"
-    other.mkdir()
-    (other / "config.yaml").write_text((trained[0] / "config.yaml").read_text().replace("seed: 0", "seed: 7"))
-    (other / "metrics.jsonl").write_text(json.dumps({"step": 3, "seconds": 1.5, "loss": 2.25}) + '\n{"step": 4, "se')
-    rows = {row[:18].strip(): row[18:].split() for row in plait("plot", trained[0], other).stdout.splitlines()[1:]}
-    assert rows["seed"] == ["0", "7"] and "model.dim" not in rows
-    assert rows["steps taken"] == ["45", "3"]
-    assert rows["best held-out loss"] == [f"{min(series(trained[0], 'val_loss')):.4f}", "-"]
-    assert Image.open(tmp_path / "plot.png").size == (2400, 800)
+def test_plot_compares_thirty_runs_and_averages_their_seeds(trained, plait, tmp_path):
+    config = (trained[0] / "config.yaml").read_text()
+    for rate, seed in itertools.product(range(10), range(3)):
+        (run := tmp_path / f"r{rate}{seed}").mkdir()
+        (run / "config.yaml").write_text(
+            config.replace("seed: 0", f"seed: {seed}").replace(" lr: 0.01", f" lr: {rate}")
+        )
+        lines = [{"step": step, "seconds": step + 1, "val_loss": loss + seed} for step, loss in enumerate([0, 3, 2, 4])]
+        (run / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)) + '\n{"step": 4, "se')
+    header, *rows = plait("plot", *sorted(path.name for path in tmp_path.iterdir())).stdout.splitlines()
+    assert header.split()[:4] == ["run", "seed", "optim.lr", "steps"] and len(rows) == 40
+    assert rows[1].split()[2:] == ["1", "0.0", "3", "4.0", "-", "2", "3.0000", "-"]
+    assert "3 seeds" in rows[3] and "3.0000 ± 1.0000" in rows[3] and max(map(len, rows)) < 140
+    assert Image.open(tmp_path / "plot.png").size == (3000, 800)
     assert "not a run's folder" in plait("plot", tmp_path, status=2).stderr
 
 

@@ -8,13 +8,20 @@ MISSED = 0.5  # a gap this long between beats is suspect
 
 
 class Clock:
-    """A thread looks at the time on every beat. Of a long gap, only the part in which the process computed counts."""
+    """Inside `with`, a thread looks at the time on every beat. Of a long gap, only the time spent computing counts."""
 
     def __init__(self, seconds: float = 0.0) -> None:
         self.seconds = seconds  # as of the last beat
         self.wall, self.processor = time.perf_counter(), time.process_time()
-        self.lock = threading.Lock()
-        threading.Thread(target=self._beat, daemon=True).start()
+        self.lock, self.ended = threading.Lock(), threading.Event()
+
+    def __enter__(self) -> None:
+        self.thread = threading.Thread(target=self._beat, daemon=True)
+        self.thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.ended.set()
+        self.thread.join()
 
     def now(self) -> float:
         with self.lock:
@@ -25,6 +32,5 @@ class Clock:
             return self.seconds
 
     def _beat(self) -> None:
-        while True:
-            time.sleep(BEAT)
+        while not self.ended.wait(BEAT):
             self.now()

@@ -1,23 +1,61 @@
-"""Ctrl-C, SIGTERM and a closed terminal ask the loop to stop, so that it can finish its step and save."""
+"""How the command stops. Ctrl-C, SIGTERM and a closed terminal let the loop finish its step and save.
 
+The library installs none of these handlers.
+"""
+
+import os
 import signal
-from typing import Self
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from plait.configs.terminal import say
 
 STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+ECHO_SECONDS = 0.02  # a wrapper such as `timeout` sends one signal twice: to the process, and to its group
 
 
 class StopRequest:
     signal = 0  # the number of the one that came
 
-    def __enter__(self) -> Self:
+    @contextmanager
+    def listening(self) -> Iterator[None]:
         # `nohup` asks for SIGHUP to be ignored. A shell ignores SIGINT for every background job, which says nothing.
         heeded = [stop for stop in STOPS if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN]
-        self.before = {stop: signal.signal(stop, self._note) for stop in heeded}
-        return self
+        before = {stop: signal.signal(stop, lambda number, _: setattr(self, "signal", number)) for stop in heeded}
+        try:
+            yield
+        finally:
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
 
-    def __exit__(self, *_: object) -> None:
-        for stop, handler in self.before.items():
-            signal.signal(stop, handler)
 
-    def _note(self, number: int, _: object) -> None:
-        self.signal = number
+@contextmanager
+def leaving_at_second_interrupt() -> Iterator[None]:
+    """Python runs no handler during a native step, so a thread watches the signals' numbers arrive on a socket.
+
+    Leaving at once damages nothing, since every file is replaced atomically.
+    """
+
+    def watch() -> None:
+        first = None
+        while number := reader.recv(1):
+            if number[0] == signal.SIGINT and first is None:
+                first = time.monotonic()
+                say("\nStopping. Ctrl-C again leaves at once, without saving.")
+            elif number[0] == signal.SIGINT and first and time.monotonic() - first > ECHO_SECONDS:
+                os._exit(128 + signal.SIGINT)
+
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    before, watcher = signal.set_wakeup_fd(writer.fileno()), threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        writer.close()
+        watcher.join()
+        reader.close()

@@ -9,6 +9,7 @@ model:
   layers: 4
   heads: 4
   seq_len: 128
+  dropout: 0.0
   mhc:
     streams: 2
 train:
@@ -17,6 +18,7 @@ train:
 optim:
   name: adamw
   lr: 3e-3
+  weight_decay: 0.1
   schedule: wsd
   warmup: 100
   router_lr: 0.1

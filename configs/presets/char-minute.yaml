@@ -6,6 +6,7 @@ model:
   layers: 4
   heads: 4
   seq_len: 128
+  dropout: 0.0
   tie_embeddings: false
 train:
   steps: 2400

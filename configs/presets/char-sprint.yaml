@@ -6,6 +6,7 @@ model:
   layers: 2
   heads: 4
   seq_len: 64
+  dropout: 0.0
 train:
   steps: 700
   batch_size: 16

@@ -10,6 +10,7 @@ model:
   heads: 6
   hidden: 768
   seq_len: 256
+  dropout: 0.0
 train:
   steps: 100_000
   batch_size: 128

@@ -12,13 +12,13 @@ from tests.cli import run_plait
 
 WORDS = ["été", "ébène", "zoë", "naïve", "façade", "über", "año", "日本"]
 ANSWERS = {"ping": "pong", "tick": "tock"}
-SMALL = "--model.dim 32 --model.layers 1 --model.heads 2 --optim.lr 1e-2 --optim.warmup 10 --device cpu --out run"
+SMALL = "plain --model.dim 32 --model.layers 1 --model.heads 2 --optim.lr 1e-2 --optim.warmup 10 --device cpu --out run"
 EXACT = ("--device", "cpu", "--precision", "fp32")
 
 
 def trained(folder, name, text, flags):
     (folder / name).write_text(text, encoding="utf-8")
-    run_plait("train", "--data", name, "--data.tokenizer", "byte", *SMALL.split(), *flags.split(), cwd=folder)
+    run_plait("train", *SMALL.split(), "--data", name, "--data.tokenizer", "byte", *flags.split(), cwd=folder)
     return folder / "run"
 
 
@@ -100,7 +100,23 @@ def test_eval_names_a_file_that_is_too_short(plait, words, tmp_path):
 def test_chat_answers_stops_and_outlasts_its_context(plait, talker):
     done = plait("chat", talker, "--temperature", 0, stdin="ping\ntick\n\ntick\nping\n/new\ntick\n")
     assert done.stdout.splitlines() == ["pong", "tock", "tock", "pong", "tock"]
-    assert "seq_len" in plait("chat", talker, stdin="ping" * 30, status=2).stderr
+    assert "context holds 72" in plait("chat", talker, stdin="ping" * 30, status=2).stderr
+
+
+def test_lines_between_triple_quotes_are_one_message(plait, talker):
+    done = plait("chat", talker, "--json", "--tokens", 1, stdin='"""ping\r\n\n  tick\n"""\n/new\n"""ping"""\n')
+    first, second = (
+        open_model(str(talker)).tokenizer.decode(json.loads(line)["prompt_ids"]) for line in done.stdout.splitlines()
+    )
+    assert first.replace("\n\n  tick", "") == second != first
+
+
+def test_a_prompt_from_a_file_or_a_pipe_is_the_typed_one(plait, words, tmp_path):
+    (tmp_path / "prompt.txt").write_bytes("zoë\r\nfaç\r\n".encode("utf-16"))
+    for name in ("prompt.txt", "-"):
+        done = plait("sample", words, "--prompt-file", name, "--json", "--tokens", 1, stdin="zoë\nfaç\n")
+        assert json.loads(done.stdout)["prompt"] == "zoë\nfaç"
+    assert "absent.txt" in plait("sample", words, "--prompt-file", "absent.txt", status=2).stderr
 
 
 def test_chat_reports_that_a_later_turn_reads_only_what_it_adds(plait, talker):

@@ -8,6 +8,7 @@ import time
 import numpy as np
 from safetensors.numpy import load_file
 
+import plait
 from tests.cli import COMMAND, environment
 
 WORDS = ["the", "a", "of", "and", "to", "she", "was", "had", "her", "not", "that", "for", "with", "but", "you", "very"]
@@ -24,6 +25,7 @@ def prose(folder, words=3000, seed=0, name="prose.txt"):
 def tiny(data):
     """The arguments of a run that logs every step."""
     flags = ["--data", data, "--data.tokenizer", "char", "--train.batch_size", 4, "--train.log_every", 1]
+    flags += ["--model.dropout", 0, "--optim.name", "adamw", "--optim.schedule", "cosine", "--optim.warmup", 4]
     return ["train", *flags, *SHAPE, *MACHINE]
 
 
@@ -62,3 +64,16 @@ def wait_until(condition, process):
 def wait_for_lines(run, count, process):
     path = run / "metrics.jsonl"
     wait_until(lambda: path.exists() and path.read_bytes().count(b"\n") >= count, process)
+
+
+QUICK = {"device": "cpu", "precision": "fp32", "threads": 1, "train.batch_size": 4, "train.log_every": 1}
+
+
+def train_tiny(folder, name="run", **keys):
+    """In this process."""
+    shape = {"model.dim": 32, "model.layers": 2, "model.heads": 2, "model.seq_len": 16, "data.tokenizer": "char"}
+    return plait.train(**QUICK | shape | {"data": prose(folder), "out": folder / name, "train.steps": 4} | keys)
+
+
+def contents(run):
+    return {path.name: path.read_bytes() for path in run.iterdir() if path.is_file() and path.name != ".lock"}

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.configs.schema import Config
+from plait.training.pacing import Pace
 from plait.training.planning import budget
-from plait.training.planning.pacing import Pacer
 
 SET_BY_THE_USER = [
     {},
@@ -30,16 +30,9 @@ def test_more_time_buys_a_larger_model_and_less_data_more_dropout():
     assert short["model.dropout"] == 0 < budget.choose({}, 10**5, 512, 3e13)["model.dropout"]
 
 
-def test_the_vocabulary_follows_the_corpus_unless_it_is_set():
-    small, large = (budget.choose_vocabulary({}, size, 1e15)["data.vocab_size"] for size in (10**5, 10**8))
-    assert small < large
-    assert budget.choose_vocabulary({"data.vocab_size": 300}, 10**8, 1e15) == {}
-    assert budget.choose_vocabulary({"data.tokenizer": "char"}, 10**8, 1e15) == {}
-
-
 def paced(total, deadline, pace):
     """The time at which a run ends whose steps take `pace(now)`."""
-    pacer, step, now = Pacer(0, evaluation_steps=0, parameters=0), 0, 0.0
+    pacer, step, now = Pace(0, evaluation_steps=0, parameters=0), 0, 0.0
     while step < total:
         step, now = step + 1, now + pace(now)
         if pacer.due <= step < total:

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.cli import environment, run_plait
-from tests.training.runs import WORDS, metrics, prose, series, spawn, tiny, wait_for_lines
+from tests.training.runs import MACHINE, WORDS, metrics, prose, series, spawn, tiny, wait_for_lines
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 STEPS = 12
@@ -60,6 +60,16 @@ def test_any_number_of_ranks_learns_what_one_does_and_resumes_on_any_other(alone
     assert said.count("Held-out loss") == 1 and f"{first} ranks" in said
     finish(launch(then, "train", "--resume", tmp_path, "--train.steps", STEPS))
     assert_learned_the_same(tmp_path, expected)
+
+
+def test_ranks_tune_adapters_and_routers_as_one_does(alone, tmp_path):
+    keys = ["train", "--init", alone[1], "--data", alone[1].parent / "records.jsonl", "--lora.rank", 4, *MACHINE]
+    keys += ["--train.batch_size", 5, "--train.log_every", 1, "--train.eval_every", 2, "--optim.schedule", "constant"]
+    keys += ["--optim.warmup", 1, "--train.steps"]
+    run_plait(*keys, 4, "--out", "one", cwd=tmp_path)
+    finish(launch(2, *keys, 2, "--out", tmp_path / "two"))
+    finish(launch(2, "train", "--resume", tmp_path / "two", "--train.steps", 4))
+    assert_learned_the_same(tmp_path / "two", tmp_path / "one")
 
 
 def test_ranks_keep_one_pace_although_only_one_has_held_out_data_to_score(tmp_path):

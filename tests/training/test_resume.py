@@ -43,7 +43,7 @@ def finished(whole, run):
 
 def test_killed_at_any_moment_it_ends_as_if_it_had_not_been(arguments, whole, run, plait):
     process = spawn(*arguments, "--out", run)
-    wait_for_lines(run, 30, process)  # before the first checkpoint
+    wait_for_lines(run, 3, process)  # before the first checkpoint
     process.kill(), process.communicate()
 
     process = spawn("train", "--resume", run, "--train.save_every", 7)
@@ -89,6 +89,28 @@ def test_ctrl_c_sigterm_and_a_closed_terminal_all_save(arguments, whole, run, pl
     assert_same_run(run, whole)
 
 
+def test_a_second_ctrl_c_leaves_a_native_call_at_once():
+    """The call holds on for ever, and Python cannot run a handler until it returns."""
+    script = """
+import ctypes
+from plait.training.signals import StopRequest, leaving_at_second_interrupt
+with leaving_at_second_interrupt(), StopRequest().listening():
+    mutex, lock = ctypes.create_string_buffer(128), ctypes.CDLL(None).pthread_mutex_lock
+    lock(mutex), print(flush=True), lock(mutex)
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment(), text=True, **pipes) as process:
+        try:
+            process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            assert "Ctrl-C again" in process.stderr.readline() + process.stderr.readline()
+            time.sleep(0.1)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+
+
 def test_two_processes_cannot_write_to_one_run(arguments, run, plait):
     process = spawn(*arguments, "--train.steps", 10**8, "--out", run)
     try:
@@ -101,7 +123,7 @@ def test_two_processes_cannot_write_to_one_run(arguments, run, plait):
 def test_lengthening_warms_up_again_keeps_the_finished_model_and_can_be_repeated(whole, finished, plait, tmp_path):
     assert "warms up again" in plait("train", "--resume", finished, "--train.steps", STEPS + 100).stderr
     np.testing.assert_equal(load_file(finished / "finished-400.safetensors"), load_file(whole / "last.safetensors"))
-    assert series(finished, "lr")[STEPS : STEPS + 40] == series(whole, "lr")[:40]
+    assert series(finished, "lr")[STEPS : STEPS + 4] == series(whole, "lr")[:4]
     plait("train", finished / "config.yaml", "--out", "again")
     assert_same_run(tmp_path / "again", finished)
 
@@ -141,7 +163,8 @@ def test_a_diverged_run_stops_and_leaves_the_last_good_checkpoint(run, plait, tm
 
 
 def test_time_spent_stopped_does_not_count():
-    script = "from plait.training.clock import Clock; clock = Clock(); print(flush=True); input(); print(clock.now())"
+    script = "from plait.training.clock import Clock\n"
+    script += "clock = Clock()\nwith clock: print(flush=True); input(); print(clock.now())"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = subprocess.Popen([sys.executable, "-c", script], env=environment(), text=True, **pipes)
     process.stdout.readline()

@@ -1,9 +1,9 @@
 """Chooses the back end. A GPU is used only if it has passed its check against the CPU."""
 
-import sys
-
 from plait.configs.errors import UserError
-from plait.ops.devices import GPUS, has_gpu, open_device, unavailable
+from plait.configs.schema import Config
+from plait.configs.terminal import say
+from plait.ops.devices import GPUS, HOST, has_gpu, open_device, unavailable
 from plait.ops.interface import Ops
 
 
@@ -16,8 +16,15 @@ def choose_device(device: str = "auto", precision: str = "auto", threads: int | 
             try:
                 return open_gpu(gpu, precision, threads)
             except UserError as error:
-                print(f"Not using the GPU. {headline(error)}", file=sys.stderr)
-    return open_device("cpu", precision, threads)
+                say(f"Not using the GPU. {headline(error)}")
+    return open_device(HOST, precision, threads)
+
+
+def for_training(ops: Ops, config: Config) -> Ops:
+    """`ops`, or under `precision: auto` the same device in int8, if that pays and the run is no full fine-tune."""
+    if config.precision == "auto" and (config.lora.rank or not config.init) and ops.int8_pays(config.model.dim):
+        return open_device(ops.device, "int8", config.threads)
+    return ops
 
 
 def open_gpu(device: str, precision: str = "auto", threads: int | None = None) -> Ops:

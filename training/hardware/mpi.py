@@ -3,11 +3,13 @@
 Each rank updates one run of consecutive weights, and alone keeps their optimizer state. Gradients are summed on their
 way round a ring to that rank, and the new values travel on from it. GPUs with a link of their own skip all this:
 they sum every gradient everywhere and each updates every weight.
+
+The ring is written out because it sums in place, in buckets that stay in the cache. MPICH's Reduce_scatter and
+Allgatherv take twice as long for the same exchange (two ranks, 1 to 15 million values).
 """
 
 import itertools
 import os
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +19,7 @@ import numpy as np
 import psutil
 
 from plait.configs.errors import UserError
+from plait.configs.terminal import say
 from plait.ops.cores import usable_cores
 from plait.ops.interface import Ops
 from plait.ops.types import Slot, Weight
@@ -146,9 +149,7 @@ def world(launched: int) -> Iterator[World]:
     try:
         yield ranks
     except UserError as error:
-        abort(ranks, str(error), 2)
-    except SystemExit as error:
-        abort(ranks, str(error), 1)
+        abort(ranks, str(error), error.status)
     except KeyboardInterrupt:
         abort(ranks, "Interrupted.", 130)
     except Exception:
@@ -158,6 +159,6 @@ def world(launched: int) -> Iterator[World]:
 
 def abort(ranks: World, message: str, status: int) -> None:
     time.sleep(0 if ranks.leads else GRACE)
-    print(f"Rank {ranks.rank}: {message}", file=sys.stderr, flush=True)
+    say(f"Rank {ranks.rank}: {message}")
     time.sleep(0.2)  # the launcher drops output that it has not yet forwarded
     ranks.comm.Abort(status)

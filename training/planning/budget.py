@@ -1,15 +1,16 @@
-"""The rule behind --minutes and the defaults: from the corpus's size and the arithmetic at hand, to the unset keys.
+"""The recipe of a new model: from the corpus's size and the arithmetic at hand, to the unset keys.
 
 docs/training.md explains it. Everything here is a pure function.
 """
 
 import math
 
+from plait.configs.errors import UserError
 from plait.configs.keys import Values
 from plait.configs.schema import Config
 from plait.model.table import flops_per_token, multiplied
 
-# A run with no length plans for about a minute on two cores, or less if the corpus is small.
+# A run that is not timed plans for about a minute on two cores, or less if the corpus is small.
 DEFAULT_FLOPS = 4e13
 DEFAULT_FLOPS_PER_TOKEN_SQUARED = 500
 
@@ -26,9 +27,9 @@ FEWEST_LAYERS = 2
 WIDTH_PER_LAYER = 64
 WIDE = 256  # from here on, heads have 64 channels instead of 32
 
-# The context grows as the cube root of the tokens trained on (two epochs at most), and the batch as their square root.
-CONTEXT_SCALE = 2.0
-CONTEXT_RANGE = (64, 1024)
+# The window grows as the cube root of the tokens trained on (two epochs at most), and the batch as their square root.
+WINDOW_SCALE = 2.0
+WINDOW_RANGE = (64, 1024)
 BATCH_SCALE = 1.1
 BATCH_TOKENS_RANGE = (512, 1 << 17)
 
@@ -44,14 +45,11 @@ MEMORY_EPOCHS = 1.5
 WEIGHT_DECAY_RANGE = (0.1, 1.0)
 
 
-def applies(given: Values) -> bool:
-    """To a new model whose length is not given in steps or epochs."""
-    return not given.keys() & {"init", "train.steps", "train.epochs"}
-
-
-def provisional_shape(given: Values) -> Values:
-    """Stands in until the data is known, so that the given keys are not checked against defaults that will not hold."""
-    return shape_at(WIDE, given) if applies(given) else {}
+def stand_in(given: Values) -> Values:
+    """A shape until the data is known, so that the given keys are not checked against defaults that will not hold."""
+    if given.get("lora.rank"):
+        raise UserError("lora.rank adapts a model that is already trained. Name that model with --init.")
+    return shape_at(WIDE, given)
 
 
 def default_flops(distinct: int) -> float:
@@ -62,11 +60,9 @@ def learning_rate(config: Config) -> float:
     return float(f"{LR_AT_128[config.optim.name] * (128 / config.model.dim) ** 0.5:.2g}")
 
 
-def choose_vocabulary(given: Values, characters: int, flops: float) -> Values:
-    if "data.vocab_size" in given or given.get("data.tokenizer", "bpe") not in ("bpe", "sentencepiece"):
-        return {}
+def vocabulary_size(characters: int, flops: float) -> int:
     readable = min(characters, flops / FLOPS_PER_CHARACTER)
-    return {"data.vocab_size": power_of_two(VOCABULARY_SCALE * readable**0.25, *VOCABULARY_RANGE)}
+    return power_of_two(VOCABULARY_SCALE * readable**0.25, *VOCABULARY_RANGE)
 
 
 def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
@@ -79,8 +75,9 @@ def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
 
     chosen = min((shape_at(width, given) for width in WIDTHS), key=misfit)
     tokens = flops / flops_per_token(Config.of(chosen, given).model, rows)
-    context = power_of_two(CONTEXT_SCALE * min(tokens, 2 * distinct) ** (1 / 3), *CONTEXT_RANGE)
-    chosen |= {"model.seq_len": min(context, max(distinct - 1, 1)), "optim.name": OPTIMIZER, "optim.schedule": "wsd"}
+    window = power_of_two(WINDOW_SCALE * min(tokens, 2 * distinct) ** (1 / 3), *WINDOW_RANGE)
+    window = min(window, max(distinct - 1, 1), given.get("model.context", window))
+    chosen |= {"model.seq_len": window, "optim.name": OPTIMIZER, "optim.schedule": "wsd"}
 
     config = Config.of(chosen, given)
     batch_tokens = power_of_two(BATCH_SCALE * tokens**0.5, *BATCH_TOKENS_RANGE)
@@ -105,7 +102,8 @@ def shape_at(width: int, given: Values) -> Values:
     possible = [heads for heads in range(kv_heads, dim, kv_heads) if dim % (2 * heads) == 0]
     heads = min(possible, key=lambda heads: abs(math.log(dim / heads / size)), default=kv_heads)
     layers = max(FEWEST_LAYERS + width // WIDTH_PER_LAYER, *given.get("model.mhc.layers", [0]))
-    return {"model.dim": dim, "model.layers": layers, "model.heads": heads, "model.seq_len": CONTEXT_RANGE[0]}
+    layers = max(layers, max(given.get("model.full_layers", []), default=0) + 1)
+    return {"model.dim": dim, "model.layers": layers, "model.heads": heads, "model.seq_len": WINDOW_RANGE[0]}
 
 
 def step_tokens(config: Config) -> int:

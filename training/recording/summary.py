@@ -1,80 +1,94 @@
 """A run's first and last words: what will run, and what came of it."""
 
-import gc
+import shlex
+import shutil
+import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from tqdm import tqdm
 
 from plait.configs.keys import Values
-from plait.configs.options import Sampling
-from plait.data.preview import printable
+from plait.configs.terminal import say
 from plait.formats.export import exportable
-from plait.formats.loading import load_weights, open_model
 from plait.model import table
-from plait.ops.interface import Ops
-from plait.training.planning.budget import clamp, step_tokens
+from plait.training.planning.budget import step_tokens
 from plait.training.planning.memory import estimate, in_units
-from plait.training.recording.folder import Line, read_metrics
-from plait.training.recording.report import command, say, say_table
+from plait.training.recording.folder import Line, lowest, read_metrics
 from plait.training.run import Progress, Run
+from plait.training.scoring.validator import Validator
 
-SAMPLE_WORK = 2e9  # parameters times tokens
-SAMPLE_TOKENS_RANGE = (24, 200)
 OVERFIT = 0.01  # the share by which the held-out loss has to be above its lowest
 
 
-def introduce(run: Run, folder: Path, origin: str, chosen: Values) -> None:
+def introduce(run: Run, validator: Validator, folder: Path) -> None:
     config, corpus, ops, ranks = run.config, run.corpus, run.weights.ops, run.ranks
     model, optim, sequences = config.model, config.optim, step_tokens(config) // config.model.seq_len
     shape = [f"dim {model.dim}", f"{model.layers} layers", f"{model.heads} heads"]
     shape += [f"{model.mhc.streams} streams"] * (model.mhc.streams > 1)
-    shape += [f"{model.mhc.loops} loops"] * (model.mhc.loops > 1)
-    memory = estimate(ops, config, corpus.vocabulary.rows, ranks).total
-    held_out = "none" if corpus.held_out is None else f"{len(corpus.held_out):,}"
+    shape += [f"{model.mhc.loops} loops"] * (model.mhc.loops > 1) + [f"a context of {model.context:,}"]
+    memory = estimate(ops, config, corpus.vocabulary.rows, ranks, run.weights.storage).total
     ranked = f", {ranks.count} ranks" * (ranks.count > 1)
     rows = {
         "Run": str(folder),
-        "From": origin,
+        "From": run.origin,
         "Device": f"{ops.device} ({ops.describe()}), {ops.precision}{ranked}; about {in_units(memory)} of memory",
         "Model": f"{table.count(model, corpus.vocabulary.rows):,} parameters; {', '.join(shape)}",
-        "Data": f"{len(corpus.train):,} tokens, and {held_out} held out; a vocabulary of {corpus.vocabulary.size:,}",
+        "Tunes": what_trains(run) if config.init else "",
+        "Data": f"{len(corpus.train):,} tokens, and {held_out(validator)}; a vocabulary of {corpus.vocabulary.size:,}",
         "Plan": f"{'about ' * (run.progress.minutes is not None)}{run.steps:,} steps of {sequences} x {model.seq_len} "
         f"tokens ({run.steps * sequences / run.batches.count:,.2f} epochs); {optim.name}, lr {optim.lr:g}",
-        "Chosen": ", ".join(f"{name} {value}" for name, value in chosen.items()),
+        "Chosen": listed(run.chosen),
         "Exports": ", ".join(exportable(model, corpus.tokenizer)),
     }
-    say_table(rows)
-    for note in [*corpus.notes, *run.batches.notes]:
+    say("\n".join(f"{name:<9}{text}" for name, text in rows.items() if text))
+    for note in [
+        *corpus.notes,
+        *run.batches.notes,
+        *(validator.held_out.notes if validator.held_out else []),
+        *run.remarks,
+    ]:
         say(note)
     if (ranks.count - 1) * run.optimize.rows >= sequences:
         say(f"A step of {sequences} sequences leaves some of the {ranks.count} ranks idle. Raise train.batch_size.")
 
 
-def say_stopped(folder: Path, step: int, ranks: int) -> None:
-    launcher = f"mpiexec -n {ranks} " * (ranks > 1)
-    say(f"Stopped after step {step:,}, and saved. To go on:\n  {launcher}{command('train', '--resume', folder)}")
+def what_trains(run: Run) -> str:
+    if not (rank := run.config.lora.rank):
+        return "every weight"
+    size = sum(each.size for each in run.weights.table.values() if each.trains)
+    routers = " and the routers" * (run.config.model.mhc.streams > 1)
+    return f"LoRA adapters of rank {rank}{routers}, {size:,} parameters; the rest is frozen"
 
 
-def conclude(folder: Path, progress: Progress, ops: Ops, question: list[int]) -> None:
-    """Call this once the run is let go of: the sample's copy of the weights takes its place in memory."""
-    from plait.model.decoder import Decoder
-    from plait.model.generation import Generator
+def held_out(validator: Validator) -> str:
+    """Only the tokens that the loss counts."""
+    if not (validator.held_out and validator.scored):
+        return "none held out"
+    whole = validator.held_out.counted
+    return f"{whole:,} held out" + f", of which training scores {validator.scored:,}" * (validator.scored < whole)
 
-    gc.collect()
+
+def saving_memory(savings: Values) -> list[str]:
+    return [f"To fit the memory, plait set {listed(savings)}. The steps are the same, only slower."] * bool(savings)
+
+
+def listed(keys: Values) -> str:
+    return ", ".join(f"{name} {str(value).lower()}" for name, value in keys.items())
+
+
+def command(*words: str | Path) -> str:
+    """A plait command, as it can be typed where this one was."""
+    program = sys.argv[0] if Path(sys.argv[0]).stem == "plait" and not shutil.which("plait") else "plait"
+    return shlex.join(word.as_posix() if isinstance(word, Path) else word for word in (Path(program), *words))
+
+
+def say_stopped(step: int, way_on: str) -> None:
+    say(f"Stopped after step {step:,}, and saved. To go on:\n  {way_on}")
+
+
+def say_finished(folder: Path, progress: Progress) -> None:
     say(f"Took {progress.step:,} steps in {tqdm.format_interval(progress.seconds)}. {outcome(read_metrics(folder))}")
-    model = open_model(str(folder))
-    tokens = int(clamp(SAMPLE_WORK / table.count(model.config.model, model.vocabulary.rows), *SAMPLE_TOKENS_RANGE))
-    prompt, settings = question or [model.tokenizer.start], Sampling(tokens=tokens, seed=model.config.seed)
-    decoder = Decoder(load_weights(model, ops), 1, len(prompt) + tokens)
-    drawn = Generator(decoder, model.tokenizer, model.vocabulary, settings).stream(prompt)
-    text = model.tokenizer.decode(question) + "".join(drawn)
-    say("A sample:\n")
-    with suppress(OSError):
-        print(printable(text.strip()), flush=True)
-    next_command = command("chat" if model.tokenizer.chat_template else "sample", folder)
-    say(f"\nThe model and its curves are in {folder}. Next, try:\n  {next_command}")
 
 
 def outcome(lines: Sequence[Line]) -> str:
@@ -82,10 +96,10 @@ def outcome(lines: Sequence[Line]) -> str:
     scored = [line for line in lines if "val_loss" in line]
     if not scored:
         return "No data was held out, so there is no held-out loss."
-    last, best = scored[-1], min(scored, key=lambda line: line["val_loss"])
+    first, last, best = scored[0], scored[-1], lowest(scored) or scored[0]
     text = f"Held-out loss {last['val_loss']:.4f}, or {last['val_bits_per_byte']:.3f} bits per byte."
-    if best["step"] == 0 < last["step"]:
-        text += f"\nThat is no better than the {best['val_loss']:.4f} before training. Try a lower optim.lr."
+    if first["step"] == 0 < last["step"] and first["val_loss"] <= best["val_loss"]:
+        text += f"\nThat is no better than the {first['val_loss']:.4f} before training. Try a lower optim.lr."
     elif last["val_loss"] - best["val_loss"] > OVERFIT * abs(best["val_loss"]):
         text += (
             f"\nThe model has begun to overfit: that loss was lowest at step {best['step']:,} "

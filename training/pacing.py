@@ -6,14 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.configs.schema import Config
-from plait.model.table import flops_per_token
+from plait.model.table import count, flops_per_token
 from plait.ops.interface import Ops
 from plait.training.planning.budget import step_tokens
+from plait.training.planning.planner import evaluation_steps
+from plait.training.run import Run
+from plait.training.update.schedule import replanned
 from plait.training.update.synthetic import SyntheticRun
 
 PROBE_ROWS = 1024
 PROBE_SECONDS = 0.1
-FEWEST_STEPS = 3  # planned at first, so that the clock gets a say
 SLACK = 0.02  # of the time; a plan that would end this near the deadline stands
 FINAL_SLACK = 1.0  # seconds, to which that narrows as a long run nears its end
 WINDOW = 0.2  # of the time; the speed is that of this last stretch
@@ -41,7 +43,7 @@ def measure_speed(ops: Ops) -> Speed:
     return Speed(flops, times[-1] - times[0])
 
 
-class Pacer:
+class Pace:
     """Looks at the clock after some steps, ever more often towards the end, and says how many there should be."""
 
     def __init__(self, step: int, evaluation_steps: float, parameters: int) -> None:
@@ -64,3 +66,27 @@ class Pacer:
         self.history.append((step, now))
         self.due = step + max(1, min(step - self.history[0][0], (total - step) // 3, total // CHECKS))
         return total
+
+
+class Pacer:
+    """Changes a timed run's number of steps, so that it ends on time."""
+
+    def __init__(self, run: Run, scored_tokens: float) -> None:
+        size = count(run.config.model, run.corpus.vocabulary.rows)
+        self.run, self.pace = run, Pace(run.progress.step, evaluation_steps(run.config, scored_tokens), size)
+        self.began = run.clock.now()
+
+    def is_due(self, step: int) -> bool:
+        return self.run.progress.minutes is not None and self.pace.due <= step < self.run.steps
+
+    def replan(self) -> None:
+        run, progress, now = self.run, self.run.progress, self.run.clock.now()
+        if not self.pace.history:  # the first step may have compiled kernels, so it does not count
+            progress.allowance += now - self.began
+        deadline = 60 * (progress.minutes or 0) + progress.allowance
+        # With the leader's clock, every rank comes to the same plan.
+        total = self.pace.total(progress.step, run.steps, *run.ranks.broadcast((now, deadline)))
+        if total != run.steps:
+            run.config = replanned(run.config, progress.step, total)
+            if run.folder:
+                run.folder.write_config(run.config)

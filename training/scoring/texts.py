@@ -1,0 +1,102 @@
+"""Scoring whole files, or all of a run's held-out data: the work of `plait eval`."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plait.configs.errors import UserError
+from plait.configs.schema import DataConfig
+from plait.configs.terminal import say
+from plait.data import corpus as corpora
+from plait.data.batches import Batch, Batches
+from plait.data.splits import Records, Split
+from plait.formats.checkpoint import Checkpoint
+from plait.model.parameters import Parameters
+from plait.training.recording.folder import read_files
+from plait.training.recording.progress import Bar, is_watched
+from plait.training.scoring.evaluation import Scorer, Scores, Totals
+
+
+def score(
+    checkpoint: Checkpoint, weights: Parameters, files: list[str], data: DataConfig, seq_len: int | None, listed: bool
+) -> dict[str, Any]:
+    """The figures of `plait eval --json`, and if `listed` those of each token."""
+    split, notes = corpora.read(data, files, checkpoint.tokenizer) if files else held_out(checkpoint, data)
+    window = min(seq_len or default_window(checkpoint, split, own=not files), len(split))
+    batches = Batches(split, checkpoint.vocabulary, window)
+    for note in [*notes, *batches.notes]:
+        say(note)
+    scorer, totals = Scorer(weights, checkpoint.vocabulary), Totals()
+    size = max(weights.ops.pass_tokens // window, 1)
+    count, tokens = math.ceil(len(batches.windows.all()) / size), list[dict[str, Any]]()
+    started = time.perf_counter()
+    for padded, padded_ids in Bar(batches.evaluation(size), "scoring", count, leave=False, disable=not is_watched()):
+        batch, ids = trimmed(padded, padded_ids, weights.ops.token_multiple)
+        scores = scorer(batch)
+        totals = totals.plus(Totals.of(batch, scores.log_probabilities, checkpoint.tokenizer.byte_counts[ids]))
+        tokens += per_token(checkpoint, batch, ids, scores) if listed else ()
+    if not totals.tokens:
+        raise UserError("There is nothing to score: every record has weight 0.")
+    if not math.isfinite(totals.loss):
+        raise UserError(f"The loss is {totals.loss}: the weights are damaged, or the training diverged.")
+    return {
+        "loss": totals.loss,
+        "perplexity": math.exp(min(totals.loss, math.log(sys.float_info.max))),
+        "bits_per_byte": totals.bits_per_byte,
+        "tokens": int(totals.tokens),
+        "seconds": time.perf_counter() - started,
+    } | ({"per_token": tokens} if listed else {})
+
+
+def held_out(checkpoint: Checkpoint, data: DataConfig) -> tuple[Split, list[str]]:
+    """A run's own, and notes for the user."""
+    corpus, notes, file = None, [], Path(checkpoint.source)
+    if data.path:
+        known, fingerprint = (checkpoint.tokenizer, checkpoint.vocabulary), checkpoint.progress.get("fingerprint", "")
+        try:
+            corpus = corpora.reopen(data, *known, fingerprint, read_files(file.parent), file.stat().st_mtime)
+        except corpora.DataChanged:
+            corpus = corpora.prepare(data, *known)
+        if corpus.fingerprint != fingerprint:
+            notes = ["The data or its split has changed since the run, so the model may have trained on some of this."]
+    if corpus is None or corpus.held_out is None:
+        raise UserError(f"{checkpoint.source} has no held-out data. Name a file to score: plait eval MODEL FILE")
+    return corpus.held_out, notes
+
+
+def default_window(checkpoint: Checkpoint, split: Split, own: bool) -> int:
+    """The model's context, but a run's `own` held-out data is cut as training cut it."""
+    model = checkpoint.config.model
+    if own:
+        return model.seq_len
+    if isinstance(split, Records):  # they do not see each other, so a window need only hold one, or a pair
+        return min(model.context, 2 * int(split.lengths.max()))
+    return model.context
+
+
+def trimmed(batch: Batch, ids: np.ndarray, multiple: int) -> tuple[Batch, np.ndarray]:
+    """Without the sequences and the positions that are only padding, which can be most of a last batch."""
+    rows, columns = batch.weights.nonzero()
+    if not len(rows):
+        return batch, ids
+    part = slice(rows.max() + 1), slice((columns.max() // multiple + 1) * multiple)
+    arrays = {name: array[part].copy() for name, array in batch._asdict().items() if array is not None}
+    return batch._replace(**arrays), ids[part]
+
+
+def per_token(checkpoint: Checkpoint, batch: Batch, ids: np.ndarray, scores: Scores) -> Iterator[dict[str, Any]]:
+    counted, pieces = batch.weights != 0, checkpoint.tokenizer.pieces
+
+    def text(id: int) -> str:
+        return pieces[id].decode(errors="backslashreplace") if id < len(pieces) else ""
+
+    likeliest = checkpoint.vocabulary.first_ids[scores.likeliest[counted]].tolist()
+    for id, log_p, best in zip(
+        ids[counted].tolist(), scores.log_probabilities[counted].tolist(), likeliest, strict=True
+    ):
+        yield {"id": id, "token": text(id), "log_probability": log_p, "likeliest_id": best, "likeliest": text(best)}
