@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from plait.configs.schema import Config
 from plait.model.decoder import Decoder
-from plait.ops.cuda import launch, products
+from plait.ops.cuda import compiling, launch, products
 from plait.ops.cuda.device import Device
 from plait.ops.cuda.operations import CudaOps
 from plait.training.scoring.evaluation import Scorer
@@ -23,7 +23,7 @@ SMALL = {"model.dim": 128, "model.layers": 1, "model.heads": 2, "model.seq_len":
 MODELS = [  # between them they launch every kernel, with its largest tiles
     {"model.mhc.streams": 2, "model.dropout": 0.1, "optim.name": "muon"},
     {"lora.rank": 16, "model.head_size": 256, "model.qk_norm": True, "model.window": 9, "model.activation": "geglu"},
-    {"lora.rank": 16, "model.head_size": 128, "model.qkv_bias": True},
+    {"lora.rank": 16, "model.head_size": 128, "model.qkv_bias": True, "model.activation": "geglu"},
 ]
 
 
@@ -32,13 +32,13 @@ def main(capability, precision):
     driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
     triton.runtime.driver.set_active(driver)
     launch.properties = products.properties = lambda place: launch.Properties(capability // 10, 100)
-    run = triton.JITFunction.run
 
-    def compile_only(kernel, *args, warmup, **options):
-        found = run(kernel, *args, warmup=True, **options).metadata
+    def note(kernel, *args, **options):
+        found = run(kernel, *args, **options).metadata
         needs.append({"kernel": found.name, "shared": found.shared, "scratch": found.global_scratch_size})
 
-    triton.JITFunction.run = compile_only
+    run, triton.JITFunction.run = triton.JITFunction.run, note
+    compiling.rehearsing.set(True)
     for number, keys in enumerate(MODELS):
         synthetic = SyntheticRun(CudaOps(Device(), precision), Config.of(SMALL, keys), 300)
         synthetic.step(measure=False)
