@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, redirect_stderr, suppress
+from contextlib import ExitStack, redirect_stderr, suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,10 +23,12 @@ from benchmarks.training import PLAIT, run
 from plait.formats.checkpoint import BEST, LAST
 from plait.training import resuming
 from plait.training.hardware.ranks import Ranks
+from plait.training.recording.saver import Saver
+from plait.training.scoring.validator import Validator
 
 ONE_STEP = (
-    "--data bundled:austen --data.tokenizer sentencepiece --data.vocab_size 16000 --data.compact false --device cpu "
-    "--model.seq_len 64 --train.batch_size 1 --train.steps 1 --train.eval_tokens 64"
+    "plain --data bundled:austen --data.tokenizer sentencepiece --data.vocab_size 16000 --data.compact false "
+    "--device cpu --model.seq_len 64 --train.batch_size 1 --train.steps 1 --train.eval_tokens 64"
 )
 SIZES = {"large": "--model.dim 768 --model.layers 14 --model.heads 12", "tiny": "--model.dim 32 --model.layers 1"}
 EXPORTS = [("hf", "f32"), ("hf", "bf16"), ("gguf", "f32"), ("gguf", "f16"), ("gguf", "q8_0"), ("llama2c", "f32")]
@@ -123,11 +125,11 @@ def main() -> None:
         for format, dtype in EXPORTS:
             job = partial(export, format, dtype, scratch / "out")
             compare(f"export `{format}` {dtype}", job, scratch, reads=BEST, writes="out/*")
-        with redirect_stderr(io.StringIO()):
-            large, tiny = (resuming.resume(str(scratch / size), {}, Ranks()) for size in SIZES)
-        with closing(large), closing(tiny):
-            runs = {"large": large, "tiny": tiny}
-            compare("save", lambda folder: runs[folder.name].save(), scratch, writes=f"large/{LAST}")
+        with ExitStack() as stack:
+            with redirect_stderr(io.StringIO()):
+                runs = {size: resuming.resume(str(scratch / size), {}, Ranks(), stack) for size in SIZES}
+            savers = {size: Saver(each, Validator(each)) for size, each in runs.items()}
+            compare("save", lambda folder: savers[folder.name].save(), scratch, writes=f"large/{LAST}")
 
 
 if __name__ == "__main__":
