@@ -5,7 +5,7 @@ from itertools import groupby, islice
 
 import numpy as np
 
-from plait.configs.terminal import printable as printable
+from plait.configs.terminal import printable
 from plait.data.batches import Batches
 from plait.data.corpus import Corpus
 from plait.data.tokenizer import Tokenizer

@@ -18,7 +18,6 @@ from plait.configs.options import Sampling
 from plait.configs.schema import Config
 from plait.configs.terminal import say, show
 from plait.training.planning import budget
-from plait.training.signals import StopRequest, leaving_at_second_interrupt
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -42,6 +41,7 @@ def command(loop: Loop, argv: list[str]) -> None:
         Config.of(budget.stand_in(given), given)
 
     from plait.training.launching import launch
+    from plait.training.signals import StopRequest, leaving_at_second_interrupt
     from plait.training.starting import preview
 
     gc.freeze()  # the libraries are loaded, and the collector need never walk through them again

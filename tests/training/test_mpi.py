@@ -73,7 +73,7 @@ def test_ranks_tune_adapters_and_routers_as_one_does(alone, tmp_path):
 
 
 def test_ranks_keep_one_pace_although_only_one_has_held_out_data_to_score(tmp_path):
-    keys = ["--minutes", 0.02, "--train.eval_tokens", 16, "--train.log_every", 10]
+    keys = ["--minutes", 0.02, "--train.eval_tokens", 16, "--train.log_every", 10, "--optim.schedule", "wsd"]
     finish(launch(2, *tiny(prose(tmp_path)), *keys, "--out", tmp_path / "run"))
     assert series(tmp_path / "run", "lr")[-1] == 0
 

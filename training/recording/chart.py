@@ -97,10 +97,11 @@ def panel(curves: Sequence[Curve], axis: str, numbered: bool) -> Image.Image:
         draw.line([pixel(0, y), pixel(xs[-1], y)], "#e4e4e4")
         draw.text((LEFT - 12, pixel(0, y)[1]), f"{y:.6g}", "black", font, anchor="rm")
     for number, held_out, points in curves:
-        ink = colour(number) + FAINT * (not held_out)
         if held_out and len(points) > 1 and points[:, 2].any():
             edges = [pixel(x, y + sign * spread) for sign in (1, -1) for x, y, spread, _ in points[::sign]]
-            draw.polygon(edges, ink + BAND)
+            draw.polygon(edges, colour(number) + BAND)
+    for number, held_out, points in curves:
+        ink = colour(number) + FAINT * (not held_out)
         draw.line([pixel(x, y) for x, y, *_ in points], ink, width=3)
         for point in points if len(points) == 1 or (held_out and len(curves) <= 2 * FEW) else ():
             draw.ellipse(square_round(point, 5), ink)
