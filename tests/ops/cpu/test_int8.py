@@ -87,9 +87,17 @@ def test_a_whole_models_gradient(rig, ops, name, rank, outliers):
     expected, gradients = whole.expected_backward(values, config, *batch)
     rig.close(log_p, expected, tolerance=LIMIT)
     names = [weight.spec.name for weight in weights.trained]
-    found = np.concatenate([weights.read(name, "gradient").ravel() for name in names])
-    products = 2 * (2 * 4 + 1) + 1  # through two blocks and the head, back again, and into a weight
-    assert_close(found, np.concatenate([gradients[name].ravel() for name in names]), LIMIT * products**0.5)
+
+    def flat(arrays):
+        return np.concatenate([arrays[name].ravel() for name in names])
+
+    # How far one product's error carries depends on the model. So the reference is run with such errors too.
+    shaken = {
+        name: value * rig.normal(*value.shape, scale=LIMIT * (value.ndim - 1), mean=1) for name, value in values.items()
+    }
+    effect = np.linalg.norm(flat(whole.expected_backward(shaken, config, *batch)[1]) - flat(gradients))
+    found = flat({name: weights.read(name, "gradient") for name in names})
+    assert np.linalg.norm(found - flat(gradients)) < 1.5 * effect < 0.2 * np.linalg.norm(flat(gradients))
 
 
 @pytest.mark.parametrize("batch", [1, 3, 20])
