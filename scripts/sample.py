@@ -69,7 +69,7 @@ def read_prompt(name: str) -> str:
         raise UserError(f"--prompt-file {name} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UserError(f"--prompt-file {name} is not UTF-8 text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").removesuffix("\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
 
 
 def draw(

@@ -30,6 +30,10 @@ def test_more_time_buys_a_larger_model_and_less_data_more_dropout():
     assert short["model.dropout"] == 0 < budget.choose({}, 10**5, 512, 3e13)["model.dropout"]
 
 
+def test_a_narrow_model_stays_shallow():
+    assert budget.choose({"model.dim": 32}, 10**7, 256, 4e13)["model.layers"] == 3
+
+
 def paced(total, deadline, pace):
     """The time at which a run ends whose steps take `pace(now)`."""
     pacer, step, now = Pace(0, evaluation_steps=0, parameters=0), 0, 0.0

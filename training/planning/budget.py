@@ -101,7 +101,8 @@ def shape_at(width: int, given: Values) -> Values:
     size = 64 if dim >= WIDE else 32
     possible = [heads for heads in range(kv_heads, dim, kv_heads) if dim % (2 * heads) == 0]
     heads = min(possible, key=lambda heads: abs(math.log(dim / heads / size)), default=kv_heads)
-    layers = max(FEWEST_LAYERS + width // WIDTH_PER_LAYER, *given.get("model.mhc.layers", [0]))
+    depth = min(width, 2 * dim) // WIDTH_PER_LAYER  # a narrow model is not made up for with dozens of layers
+    layers = max(FEWEST_LAYERS + depth, *given.get("model.mhc.layers", [0]))
     layers = max(layers, max(given.get("model.full_layers", []), default=0) + 1)
     return {"model.dim": dim, "model.layers": layers, "model.heads": heads, "model.seq_len": WINDOW_RANGE[0]}
 
