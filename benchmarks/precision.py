@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.training import metrics
 
-SHAPE = "--model.dim 128 --model.layers 4 --model.heads 4 --model.seq_len 128 --train.batch_size 16 --train.steps 600"
-MUON = f"{SHAPE} --optim.name muon --optim.lr 8e-3 --optim.schedule wsd --optim.warmup 20 --data.vocab_size 2048"
+SHAPE = "plain --model.dim 128 --model.seq_len 128 --train.steps 600"
+MUON = f"{SHAPE} --optim.name muon --optim.lr 8e-3 --optim.schedule wsd --optim.warmup 20"
 KINDS = {
     "Muon": MUON,
     "AdamW": f"{MUON} --optim.name adamw --optim.lr 3e-3 --optim.warmup 60",
     "two streams": f"{MUON} --model.mhc.streams 2 --optim.router_lr 0.1",
-    "compacted head": f"{MUON} --data.vocab_size 16384",  # the training part lacks some ids, which share a row
+    "compacted head": f"{MUON} --data.vocab_size 8192",  # the training part lacks some ids, which share a row
     "as given": "",
 }
 
@@ -32,14 +32,18 @@ def main() -> None:
         flags = [*KINDS[kind].split(), "--train.eval_every=1000000", "--device=cpu", *extra]
         return metrics([*flags, "--precision", precision, "--seed", seed])[0][-1]["val_loss"]
 
-    with ThreadPoolExecutor(args.jobs) as pool:
-        cases = [(kind, precision) for kind in reversed(args.kinds) for precision in (args.against, "int8")]
-        runs = {case: [pool.submit(loss, *case, seed) for seed in args.seeds] for case in cases}
     print(f"| run | {args.against} | int8 | difference |\n" + "| --- " * 4 + "|")
-    for kind in args.kinds:
-        exact, rounded = ([run.result() for run in runs[kind, precision]] for precision in (args.against, "int8"))
-        cells = [f"{statistics.mean(losses):.3f} ± {statistics.pstdev(losses):.3f}" for losses in (exact, rounded)]
-        print(f"| {kind} | {' | '.join(cells)} | {statistics.mean(rounded) - statistics.mean(exact):+.3f} |")
+    with ThreadPoolExecutor(args.jobs) as pool:
+        precisions = (args.against, "int8")
+        runs = {
+            kind: [[pool.submit(loss, kind, precision, seed) for seed in args.seeds] for precision in precisions]
+            for kind in args.kinds
+        }
+        for kind, sides in runs.items():
+            exact, rounded = ([run.result() for run in side] for side in sides)
+            cells = [f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}" for losses in (exact, rounded)]
+            difference = statistics.mean(rounded) - statistics.mean(exact)
+            print(f"| {kind} | {' | '.join(cells)} | {difference:+.3f} |", flush=True)
 
 
 if __name__ == "__main__":

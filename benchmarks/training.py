@@ -60,7 +60,7 @@ def time_plait(shape: Shape, machine: list[str], steps: int, launcher: Sequence[
     with tempfile.TemporaryDirectory() as folder:
         tokens = Path(folder, "tokens.npy")
         np.save(tokens, np.random.default_rng(0).integers(shape.vocab, size=2_000_000, dtype=np.uint16))
-        lines, peak = metrics([*flags, *length, "--data", str(tokens), "--data.val_fraction", "0"], launcher)
+        lines, peak = metrics(["plain", *flags, *length, "--data", str(tokens), "--data.val_fraction", "0"], launcher)
     if "cpu" not in machine:
         peak = json.loads(run([*PLAIT, "bench", *flags, "--json"])[0])["peak_mib"]
     return {"tokens_per_s": median_speed(lines), "peak_mib": peak}

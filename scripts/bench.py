@@ -29,14 +29,14 @@ def seconds_per_step(run: Callable[[int], None]) -> tuple[float, int]:
 
 def measure(config: Config) -> dict[str, Any]:
     from plait.model.table import count, flops_per_token
-    from plait.training.hardware.devices import choose_device
+    from plait.training.hardware.devices import choose_device, for_training
     from plait.training.hardware.ranks import Ranks
     from plait.training.planning.budget import step_tokens
     from plait.training.planning.memory import fitted
     from plait.training.update.synthetic import SyntheticRun
 
     rows = CHARACTERS.get(config.data.tokenizer, config.data.vocab_size)
-    ops = choose_device(config.device, config.precision, config.threads)
+    ops = for_training(choose_device(config.device, config.precision, config.threads), config)
     fitted(ops, config, rows, Ranks(), given=config.flat())
     synthetic = SyntheticRun(ops, config, rows)
 

@@ -15,6 +15,7 @@ from plait.training.update.step import sequences_in_a_pass
 LATER_BYTES = 20 << 20  # that the process gains beside its tensors: libraries, batches, the chart
 BLOCK_BYTES = 150 << 10  # of recorded launches, for each block
 MARGIN = 1.05  # for the estimate's error
+LARGEST_BATCH = 1 << 16  # that is tried in place of one that does not fit
 
 
 class Need(NamedTuple):
@@ -61,7 +62,8 @@ def room(ops: Ops, ranks: Ranks) -> int:
 def savings(config: Config, given: Values) -> Iterator[Values]:
     """Ever more frugal ways to take the same steps, from the cheapest in time: more passes, then recomputation."""
     train, divisible = config.train, "train.accumulate" not in given
-    sizes = [size for size in range(train.batch_size, 0, -1) if train.batch_size % size == 0]
+    smaller = range(min(train.batch_size - 1, LARGEST_BATCH), 0, -1)
+    sizes = [train.batch_size, *(size for size in smaller if train.batch_size % size == 0)]
     for recompute in [train.recompute] + [True] * ("train.recompute" not in given):
         for size in sizes if divisible else sizes[:1]:
             passes = train.accumulate * train.batch_size // size
