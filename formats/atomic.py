@@ -4,12 +4,15 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from plait.configs.errors import UserError
+
+PATIENCE = 5.0  # seconds, for a virus scanner or another brief reader to close a file on Windows
 
 
 @contextmanager
@@ -64,8 +67,43 @@ def reported(path: Path) -> Iterator[None]:
 
 
 def _rename(source: Path, target: Path) -> None:
-    source.replace(target)
+    if sys.platform == "win32":
+        _replace_on_windows(source, target)
+    else:
+        source.replace(target)
     _flush_folder(target.parent)
+
+
+def _replace_on_windows(source: Path, target: Path) -> None:
+    """Windows replaces no open file. One that is open as plait opens models can still be renamed and deleted."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        try:
+            _swap(source, target)
+            return
+        except PermissionError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
+
+
+def _swap(source: Path, target: Path) -> None:
+    if not target.is_file():
+        source.replace(target)
+        return
+    old = target.rename(
+        target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    )  # a name stays taken until its readers are done
+    try:
+        source.replace(target)
+    except BaseException:
+        old.replace(target)
+        raise
+    with suppress(OSError):
+        old.unlink()
 
 
 def _flush(file: Path) -> None:
