@@ -3,9 +3,11 @@
 The library installs none of these handlers.
 """
 
+import ctypes
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -15,6 +17,7 @@ from plait.configs.terminal import say
 
 STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 ECHO_SECONDS = 0.02  # a wrapper such as `timeout` sends one signal twice: to the process, and to its group
+CONSOLE_CLOSED = 2  # Windows' CTRL_CLOSE_EVENT
 
 
 class StopRequest:
@@ -26,10 +29,33 @@ class StopRequest:
         heeded = [stop for stop in STOPS if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN]
         before = {stop: signal.signal(stop, lambda number, _: setattr(self, "signal", number)) for stop in heeded}
         try:
-            yield
+            with self.outlasting_the_console():
+                yield
         finally:
             for stop, handler in before.items():
                 signal.signal(stop, handler)
+
+    @contextmanager
+    def outlasting_the_console(self) -> Iterator[None]:
+        """Windows ends the process once a closed console's handler returns, or after five seconds. So it waits."""
+        if sys.platform != "win32":
+            yield
+            return
+        saved, install = threading.Event(), ctypes.windll.kernel32.SetConsoleCtrlHandler
+
+        def handler(event: int) -> bool:
+            if event != CONSOLE_CLOSED:
+                return False
+            self.signal = signal.SIGBREAK
+            return saved.wait()
+
+        self.handler = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)(handler)  # its thread may outlive this block
+        install(self.handler, True)
+        try:
+            yield
+        finally:
+            saved.set()
+            install(self.handler, False)
 
 
 @contextmanager
