@@ -77,8 +77,9 @@ def conduct(
 
 def joined() -> AbstractContextManager[Ranks]:
     """The ranks that were launched with this one. An error inside the block ends them all."""
-    launched = max(int(os.environ.get(name, 1)) for name in WORLD_SIZES)
-    if launched == 1 and "PMIX_RANK" not in os.environ:
+    sizes = [int(os.environ[name]) for name in WORLD_SIZES if name in os.environ]
+    launched = max(sizes, default=1)
+    if launched == 1 and (sizes or "PMIX_RANK" not in os.environ):  # PMIx alone does not say how many there are
         return nullcontext(Ranks())
     if not find_spec("mpi4py"):
         raise UserError(
