@@ -36,4 +36,5 @@ class Products(Ops):
         return activation.forward(x.astype(mx.float32), mx).astype(self.dtype)
 
     def activate_backward(self, dy: mx.array, x: mx.array, activation: Activation) -> mx.array:
+        x = mx.depends(x, [dy])  # or MLX would share the forward pass's intermediate values, and so keep them
         return activation.backward(dy.astype(mx.float32), x.astype(mx.float32), mx).astype(self.dtype)

@@ -11,6 +11,8 @@ from plait.configs.schema import Config
 from plait.ops.metal import head
 from plait.ops.metal.operations import MetalOps
 from plait.training.hardware.device_check import trial
+from plait.training.hardware.ranks import Ranks
+from plait.training.planning.memory import estimate
 from plait.training.update.synthetic import SyntheticRun
 from tests.ops.harness import assert_close, opened
 
@@ -73,6 +75,28 @@ def test_the_head_in_chunks_gives_the_same_step_in_less_memory(monkeypatch):
     assert_close(chunked[0], whole[0], 1e-5)
     assert_close(chunked[1], whole[1], 1e-5)
     assert chunked[2] < whole[2] / 2
+
+
+def test_the_same_tokens_take_the_same_memory_in_a_longer_context():
+    shapes = [
+        {"model.dim": 32, "model.heads": 1, "model.seq_len": n, "train.batch_size": 2048 // n} for n in (256, 2048)
+    ]
+    short, long = (memory_of(trainer(keys).step)[1] for keys in shapes)
+    assert long < 1.25 * short
+
+
+@pytest.mark.parametrize(
+    "keys, rows",
+    [
+        ({"model.dim": 64, "model.layers": 6, "model.seq_len": 512}, 32),
+        ({"model.seq_len": 512}, 20_000),
+        ({"model.dim": 256, "model.layers": 4, "optim.name": "adamw"}, 32),
+    ],
+    ids=["context", "vocabulary", "weights"],
+)
+def test_the_estimate_is_within_a_fifth_of_the_peak(keys, rows):
+    need = estimate(opened("metal", "fp32"), Config.of(TINY, keys), rows, Ranks())
+    assert need.state + need.activations == pytest.approx(memory_of(lambda: trainer(keys, rows).step())[1], rel=0.2)
 
 
 def test_recomputing_saves_memory_although_mlx_merges_repeated_work():

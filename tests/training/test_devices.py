@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
-from plait.ops.metal.device import Metal
 
 from plait.configs.errors import UserError
 from plait.ops.devices import has_gpu
+from plait.ops.metal.operations import MetalOps
 from plait.training.hardware import device_check, devices
 from plait.training.hardware.devices import choose_device, gpu_report
 from tests.cli import environment
@@ -35,12 +35,12 @@ def test_auto_takes_a_gpu_that_passes_and_checks_it_once(gpu, capsys, precision)
 
 @pytest.mark.parametrize("factor", [0.99, float("nan")])
 def test_a_gpu_with_wrong_gradients_is_refused_until_its_record_is_deleted(gpu, monkeypatch, capsys, tmp_path, factor):
-    right = Metal.attention_backward
-    monkeypatch.setattr(Metal, "attention_backward", lambda *arguments: right(*arguments) * factor)
+    right = MetalOps.attention_backward
+    monkeypatch.setattr(MetalOps, "attention_backward", lambda *arguments: right(*arguments) * factor)
     assert choose_device("auto").device == "cpu"
     assert "Not using the GPU" in capsys.readouterr().err
 
-    monkeypatch.setattr(Metal, "attention_backward", right)
+    monkeypatch.setattr(MetalOps, "attention_backward", right)
     (record,) = (tmp_path / "checks").iterdir()
     with pytest.raises(UserError, match=f"differ from the CPU's.*{record.name}"):
         choose_device("metal")
@@ -54,7 +54,7 @@ def test_an_exception_in_the_check_is_reported_and_not_remembered(gpu, monkeypat
         raise RuntimeError("out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Metal, "linear", fail)
+        patch.setattr(MetalOps, "multiply", fail)
         assert choose_device("auto").device == "cpu"
     assert "out of memory" in capsys.readouterr().err
     assert choose_device("auto").device == "metal"
