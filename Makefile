@@ -1,9 +1,10 @@
 # Each target sets up .venv if it has to. ARGS goes to `plait train` or to pytest.
 PYTHON ?= python3
+EMULATORS ?= .venv/emulators
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: train test test-peers lint format
+.PHONY: train test test-peers test-platforms lint format
 
 train: .venv/has-plait
 	$(BIN)/plait train austen $(ARGS)
@@ -13,6 +14,10 @@ test: lint
 
 test-peers: .venv/has-peers
 	$(BIN)/pytest --peers $(ARGS)
+
+test-platforms: .venv/has-test
+	tests/platforms/install.sh $(EMULATORS)
+	PLAIT_EMULATORS=$(EMULATORS) $(BIN)/pytest tests/platforms/test_wheels.py tests/platforms/test_emulated.py $(ARGS)
 
 lint: .venv/has-test
 	$(BIN)/ruff check
