@@ -15,11 +15,15 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 
 from plait.ops.cpu import language
 from plait.ops.cpu.language import Address
+from plait.ops.cpu.processor import ARM, FEATURES
 from plait.ops.cpu.vector import BYTES, ENTRY, F32, I1, I32, I64
 
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 POINTER = ir.LiteralStructType([BYTES, I64])
 SCALARS = {I64: types.int64, I1: types.boolean, F32: types.float32, ir.DoubleType(): types.float64}
+
+if ARM:  # numba generates code for each kernel too, and must know the instructions that LLVM does not report
+    numba.config.CPU_FEATURES = FEATURES
 
 jitted = cache(numba.njit(forceinline=True, **OPTIONS))  # numba's types hold these only weakly
 

@@ -9,11 +9,33 @@ import sys
 
 import llvmlite.binding as llvm
 
+from plait.ops.cores import sysctl
+
 TRIPLE = llvm.get_process_triple()
 X86 = TRIPLE.startswith("x86")
 ARM = TRIPLE.startswith(("aarch64", "arm64"))
 NAME = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-FEATURES = os.environ.get("NUMBA_CPU_FEATURES", "" if NAME == "generic" else llvm.get_host_cpu_features().flatten())
+
+
+def arm_features() -> dict[str, bool]:
+    """LLVM does not report these two, so the system is asked."""
+    if sys.platform == "darwin":
+        return {"dotprod": True, "bf16": bool(sysctl("hw.optional.arm.FEAT_BF16"))}
+    if sys.platform == "linux":
+        hwcap, hwcap2 = map(ctypes.CDLL(None).getauxval, (16, 26))
+        return {"dotprod": bool(hwcap >> 20 & 1), "bf16": bool(hwcap2 >> 14 & 1)}
+    return {}
+
+
+def host_features() -> str:
+    features = llvm.get_host_cpu_features()
+    features.update(arm_features() if ARM else {})
+    return str(features.flatten())
+
+
+FEATURES = os.environ.get(
+    "NUMBA_CPU_FEATURES", "" if os.environ.get("NUMBA_CPU_NAME") == "generic" else host_features()
+)
 
 
 def has(feature: str) -> bool:
@@ -32,6 +54,7 @@ FEW_TOKENS = PANEL // 6  # below this, a token at a time is quicker than a mostl
 TILE_ROWS = 6
 TILE_VECTORS = 4 if LANES == 16 or ARM else 2  # a tile takes 24 of 32 registers, or 12 of 16
 BF16 = LANES == 16 and has("avx512bf16")
+BFDOT = ARM and has("bf16")  # not known to beat fp32, so it serves only those who ask for bf16
 AMX = BF16 and has("amx-bf16") and request_amx()
 VNNI = has("avx512vnni") or (LANES == 8 and has("avxvnni"))
 BYTE_PAIRS = not VNNI and has("avx512bw" if LANES == 16 else "avx2")  # vpmaddubsw, whose sums of two have 16 bits
@@ -45,4 +68,6 @@ LINE = 64  # bytes
 
 def instructions() -> str:
     vectors = "NEON" if ARM else {16: "AVX-512", 8: "AVX2" if has("avx2") else "AVX"}.get(LANES, "128-bit vectors")
-    return vectors + (", AMX" if AMX else " BF16" if BF16 else " VNNI" if VNNI else "")
+    return vectors + (
+        ", AMX" if AMX else " BF16" if BF16 or BFDOT else " VNNI" if VNNI else " dotprod" * (ARM and INT8)
+    )

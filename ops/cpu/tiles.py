@@ -8,7 +8,7 @@ from itertools import product
 from llvmlite import ir
 
 from plait.ops.cpu.language import ITEM_BYTES, Address, primitive
-from plait.ops.cpu.processor import AMX, ARM, BF16, BYTE_PAIRS, INT8, LANES, LINE, TILE_ROWS, TILE_VECTORS, VNNI
+from plait.ops.cpu.processor import AMX, ARM, BF16, BFDOT, BYTE_PAIRS, INT8, LANES, LINE, TILE_ROWS, TILE_VECTORS, VNNI
 from plait.ops.cpu.vector import (
     BYTES,
     F32,
@@ -85,8 +85,9 @@ def multiply_add(b: Builder, kind: str, total: Value, x: Value, y: Value) -> Val
         return from_bits(b, add_byte_products(b, *(as_bits(b, v) for v in (total, x, y))))
     if kind == "f32":
         return invoke(b, f"llvm.fmuladd.{suffix(FLOATS)}", FLOATS, x, y, total)
-    if BF16:
-        return invoke(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *(b.bitcast(v, BFLOATS) for v in (x, y)))
+    if BF16 or BFDOT:
+        name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if BFDOT else "llvm.x86.avx512bf16.dpbf16ps.512"
+        return invoke(b, name, FLOATS, total, *(b.bitcast(v, BFLOATS) for v in (x, y)))
     for half in (0, 1):
         total = multiply_add(b, "f32", total, half_of(b, x, half), half_of(b, y, half))
     return total

@@ -1,6 +1,7 @@
 """Opens the CUDA back end, or says why it cannot be opened."""
 
 import os
+import sys
 from importlib.util import find_spec
 
 from plait.ops.devices import has_gpu, unavailable
@@ -13,6 +14,8 @@ def create(precision: str, threads: int | None) -> Ops:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not interpreted and not has_gpu("cuda"):
         raise unavailable("cuda", "this machine has no NVIDIA driver")
+    if not interpreted and sys.platform != "linux":
+        raise unavailable("cuda", "it needs Linux. On Windows, install plait inside WSL 2")
     if not (find_spec("torch") and find_spec("triton")):
         raise unavailable(
             "cuda", "its libraries are missing. Install plait with its extra `cuda`: in a clone, pip install '.[cuda]'"

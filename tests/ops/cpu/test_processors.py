@@ -12,6 +12,7 @@ from tests.cli import ROOT
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi2"}
 GENERIC = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
 NEOVERSE = "aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"
+GRAVITON = "aarch64-unknown-linux-gnu", "neoverse-v1", "+neon,+bf16"
 XEON = "x86_64-unknown-linux-gnu", "sapphirerapids", ""
 NEON = "LANES=4, PANEL=16, TILE_VECTORS=4, BF16=False, AMX=False, VNNI=False, BYTE_PAIRS=False, ARM=True, INT8=True"
 AVX512 = "LANES=16, PANEL=64, TILE_VECTORS=4, BF16=True, VNNI=True, BYTE_PAIRS=False"
@@ -60,10 +61,11 @@ def assembly(triple, name, features, settings, symbol):
     [
         (NEOVERSE, NEON, "f32_16-f32_0-f32_16", "fmla"),
         (NEOVERSE, NEON, "f32_16-i8_0-i8_16", "sdot"),
+        (GRAVITON, f"{NEON}, BFDOT=True", "f32_16-bf16_0-bf16_16", "bfdot"),
         (XEON, AVX512, "f32_64-bf16_0-bf16_64", "vdpbf16ps"),
         (XEON, AVX512, "f32_64-i8_0-u8_64", "vpdpbusd"),
     ],
-    ids=["neon", "neon int8", "avx512 bf16", "avx512 int8"],
+    ids=["neon", "neon int8", "neon bf16", "avx512 bf16", "avx512 int8"],
 )
 def test_the_product_is_a_tile_of_24_instructions_in_registers(target, settings, kinds, instruction):
     loops = assembly(*target, settings, f"matrices-by_vectors-{kinds}-int-int-int-int").split("\n.LBB")
