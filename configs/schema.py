@@ -160,7 +160,6 @@ class OptimConfig(Section):
     schedule: Literal["cosine", "linear", "wsd", "constant"] = key("cosine", f"how the rate falls {CHOSEN}")
     warmup: Natural = key(100, f"steps over which the rate rises to its peak {CHOSEN}")
     min_lr: NonNegative | None = key(None, "the rate at the end (default: chosen by the schedule)")
-    embedding_lr: NonNegative = key(1.0, f"multiplies the learning rate of the embedding and the head {CHOSEN}")
     router_lr: NonNegative = key(1.0, "multiplies the learning rate of the mHC routers' matrices")
 
 

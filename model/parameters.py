@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from plait.configs.schema import LoraConfig, ModelConfig, OptimConfig
+from plait.configs.schema import LoraConfig, ModelConfig
 from plait.data.vocabulary import Vocabulary
 from plait.model.table import Padded, Parameter, table
 from plait.ops import philox
 from plait.ops.interface import Ops
 from plait.ops.types import Precision, Slot, Spec, Weight
 
-NO_ADAPTER, SAME_RATES = LoraConfig(), OptimConfig()
+NO_ADAPTER = LoraConfig()
 
 
 def initial_value(name: str, parameter: Parameter, seed: int) -> np.ndarray:
@@ -31,7 +31,7 @@ class Parameters(Mapping[str, Weight]):
         config: ModelConfig,
         rows: int,
         trainable: bool,
-        optim: OptimConfig = SAME_RATES,
+        router_lr: float = 1.0,
         lora: LoraConfig = NO_ADAPTER,
         storage: Precision = "fp32",
     ) -> None:
@@ -40,7 +40,7 @@ class Parameters(Mapping[str, Weight]):
         self.storage = ops.storage(storage, trainable)
         self.table = table(config, rows, lora.rank or 0)
         self.adapter_scale = lora.alpha / lora.rank if lora.alpha and lora.rank else 1.0
-        specs = [self._spec(name, parameter, trainable, optim) for name, parameter in self.table.items()]
+        specs = [self._spec(name, parameter, trainable, router_lr) for name, parameter in self.table.items()]
         self.weights = dict(zip(self.table, ops.allocate(specs), strict=True))
 
     def __getitem__(self, name: str) -> Weight:
@@ -88,7 +88,7 @@ class Parameters(Mapping[str, Weight]):
     def _padded(self, channels: int) -> int:
         return channels + -channels % self.ops.channel_multiple * isinstance(channels, Padded)
 
-    def _spec(self, name: str, parameter: Parameter, trainable: bool, optim: OptimConfig) -> Spec:
+    def _spec(self, name: str, parameter: Parameter, trainable: bool, router_lr: float) -> Spec:
         heights, trains = tuple(self._padded(piece.rows) for piece in parameter.pieces), trainable and parameter.trains
         if parameter.columns is None:
             return Spec(name, (sum(heights),), trains)
@@ -96,8 +96,7 @@ class Parameters(Mapping[str, Weight]):
         shape = sum(heights), self._padded(parameter.columns) * (len(blocks) or 1)
         roundable = parameter.projection or parameter.per_token
         storage = self.storage if roundable and not trains else "fp32"
-        lr_scale = optim.router_lr if parameter.router else optim.embedding_lr if parameter.per_token else 1.0
-        return Spec(name, shape, trains, storage, roundable, True, lr_scale, blocks)
+        return Spec(name, shape, trains, storage, roundable, True, router_lr if parameter.router else 1.0, blocks)
 
     def _places(self, parameter: Parameter) -> Iterator[tuple[slice, ...]]:
         """Where each piece lies in the back end's array."""

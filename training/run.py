@@ -57,7 +57,7 @@ class Run:
         """The weights are still to be filled. `storage` is the type that the frozen ones come in."""
         self.config, self.corpus, self.batches, self.ranks, self.progress = config, corpus, batches, ranks, progress
         self.clock, rows = Clock(progress.seconds), corpus.vocabulary.rows
-        self.weights = Parameters(ops, config.model, rows, True, config.optim, config.lora, storage)
+        self.weights = Parameters(ops, config.model, rows, True, config.optim.router_lr, config.lora, storage)
         self.optimize = Step(self.weights, config, corpus.vocabulary, ranks)
         # For the user: the model that it starts from, the keys that plait chose, and what else it should know.
         self.origin, self.chosen, self.remarks = "", Values(), list[str]()
