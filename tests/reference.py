@@ -35,7 +35,7 @@ def activation(product, kind):
         return gelu(product)
     gate, up = np.split(product, 2)
     if kind == "other":  # stands for one that no back end knows
-        return np.where(gate > 0, np.sqrt(gate**2 + 1) - 1, np.log(1 + np.exp(-(gate**2)))) * up
+        return np.where(gate > 0, np.sqrt(gate**2 + 1) - 1, np.log((1 + np.exp(-(gate**2))) / 2)) * up
     return (gelu(gate) if kind == "geglu" else gate * sigmoid(gate)) * up
 
 

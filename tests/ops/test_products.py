@@ -14,7 +14,7 @@ from tests.ops.harness import sizes
 def other(x, m):
     """An activation that no back end has heard of."""
     root, bell = m.sqrt(x * x + 1), m.exp(-x * x)
-    return m.where(x > 0, root - 1, m.log(1 + bell)), m.where(x > 0, x / root, -2 * x * bell / (1 + bell))
+    return m.where(x > 0, root - 1, m.log((1 + bell) / 2)), m.where(x > 0, x / root, -2 * x * bell / (1 + bell))
 
 
 KINDS = ACTIVATIONS | {"other": Activation(other, gated=True)}
