@@ -132,6 +132,12 @@ class TrainConfig(Section):
     batch_size: Count = key(16, f"sequences in one pass {CHOSEN}")
     accumulate: Count = key(1, "gradient accumulation: passes in one step (default: 1, or what memory needs)")
     recompute: bool = key(False, "gradient checkpointing, which saves memory (default: if memory needs it)")
+    rehearsal: Fraction = key(
+        0.0, f"the share of sequences that hold chats by the starting model, against forgetting; 0 is none {CHOSEN}"
+    )
+    preference_beta: Positive | None = key(
+        None, "DPO's β; a larger one moves the model less (default: 0.1 if the data has bad answers)"
+    )
     log_every: Count = key(10, "steps between lines of metrics.jsonl")
     eval_every: Count | None = key(None, "steps between evaluations (default: often enough to draw a curve)")
     eval_tokens: Count | None = key(None, "held-out tokens that training scores (default: by the model's size)")

@@ -26,6 +26,21 @@ class Batch(NamedTuple):
     starts: np.ndarray | None  # int32: the first position that each token sees; None for a stream
     records: np.ndarray | None = None  # int32: the record that each token is in, or -1 in padding; None for a stream
 
+    def part(self, index: slice | tuple[slice, slice]) -> "Batch":
+        return self._replace(**{name: each[index].copy() for name, each in self._asdict().items() if each is not None})
+
+    @classmethod
+    def joined(cls, batches: list["Batch"]) -> "Batch":
+        """One after another. A stream's tokens see all before them, and are in no record."""
+        filled = [
+            batch._replace(
+                starts=np.zeros_like(batch.tokens) if batch.starts is None else batch.starts,
+                records=np.full_like(batch.tokens, -1) if batch.records is None else batch.records,
+            )
+            for batch in batches
+        ]
+        return cls(*map(np.concatenate, zip(*filled, strict=True)))
+
 
 class Batches:
     """A split cut into windows. `count` of them make an epoch."""
@@ -49,14 +64,17 @@ class Batches:
         return self.windows.counted()
 
     def training(self, seed: int, step: int, size: int) -> Batch:
-        """The `size` sequences of a step, counted from 1. A batch may run on into the next epoch."""
+        """The `size` sequences of a step, counted from 1."""
+        return self.stretch(seed, (step - 1) * size, step * size)
+
+    def stretch(self, seed: int, first: int, end: int) -> Batch:
+        """Those sequences of the shuffled epochs, laid end to end."""
         if not self.count:
             found = self.windows.tokens
             raise UserError(
                 f"The training data has {found:,} tokens, and one sequence needs {self.seq_len + 1:,} (model.seq_len "
                 "+ 1). Add data, or lower --model.seq_len or --data.val_fraction."
             )
-        first, end = (step - 1) * size, step * size
         parts = [
             _epoch(self.windows, seed, epoch)[max(first - epoch * self.count, 0) : end - epoch * self.count]
             for epoch in range(first // self.count, (end - 1) // self.count + 1)

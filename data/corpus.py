@@ -17,7 +17,7 @@ from plait.data.files.contents import listing
 from plait.data.pieces import Unfaithful
 from plait.data.pretrained import load_tokenizer
 from plait.data.sources import FileChanged, TextSource, Tokenized, TokenSource
-from plait.data.splits import Records, Split
+from plait.data.splits import Question, Records, Split
 from plait.data.tokenizer import Tokenizer
 from plait.data.vocabulary import Vocabulary
 
@@ -26,6 +26,7 @@ T = TypeVar("T")
 LEARNED = ("bpe", "sentencepiece", "char")  # the tokenizers that depend on the data
 STREAM_CONTEXT = 512  # for fine-tuning on plain text
 CONTEXT_MULTIPLE = 32
+QUESTIONS = 32  # at most, that a finished run answers
 ATTEMPTS = 3  # at preparing files that change meanwhile
 
 
@@ -52,12 +53,14 @@ class Corpus:
         needed = int(sizes[sizes <= limit].max(initial=0)) or limit
         return min(limit, -(-needed // CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE)
 
-    def question(self) -> list[int]:
-        """The ids before the answer in the shortest record that has a prompt, held out if any data is. Or none."""
+    def questions(self) -> list[Question]:
+        """Some records with prompts, evenly spread and then put shortest first. They are held out if any data is."""
         split = self.held_out or self.train
         if not isinstance(split, Records):
             return []
-        return next((question.prompt for question in split.questions(split.lengths.argsort(kind="stable"))), [])
+        asked = np.flatnonzero(~split.divisible & (split.weights[split.lengths.cumsum() - 1] > 0))
+        spread = asked[:: -(-len(asked) // QUESTIONS) or 1]
+        return list(split.questions(spread[split.lengths[spread].argsort(kind="stable")]))
 
 
 def size(config: DataConfig) -> int:
@@ -65,9 +68,21 @@ def size(config: DataConfig) -> int:
     return _steadily(lambda: _source(config).size())
 
 
-def prepare(config: DataConfig, tokenizer: Tokenizer | None = None, vocabulary: Vocabulary | None = None) -> Corpus:
-    """A model that exists already brings its tokenizer and its vocabulary, which is widened to the new data."""
-    return _steadily(lambda: _prepared(_source(config), tokenizer, vocabulary))
+def prepare(
+    config: DataConfig,
+    tokenizer: Tokenizer | None = None,
+    vocabulary: Vocabulary | None = None,
+    is_untrained: Callable[[int], bool] | None = None,
+) -> Corpus:
+    """A model that exists already brings its tokenizer, its vocabulary, which is widened, and its test of an id."""
+
+    def attempt() -> Corpus:
+        source, known = _source(config), tokenizer
+        if known and is_untrained and isinstance(source, TextSource):
+            known = prompting.for_tuning(known, [each.survey for each in source.surveys], is_untrained)
+        return _prepared(source, known, vocabulary)
+
+    return _steadily(attempt)
 
 
 def reopen(
@@ -107,17 +122,17 @@ def reopen(
     return replace(corpus, notes=[*corpus.notes, note])
 
 
-def read(config: DataConfig, paths: Sequence[str], tokenizer: Tokenizer) -> tuple[Split, list[str]]:
-    """All of `paths`, read as the training data was, and notes for the user."""
+def read(config: DataConfig, paths: Sequence[str], tokenizer: Tokenizer) -> tuple[Split, Tokenizer, list[str]]:
+    """All of `paths`, read as the training data was; the tokenizer with the template for that; and notes."""
     whole = config.model_copy(update={"val_fraction": 0.0})
 
-    def attempt() -> tuple[Split, list[str]]:
+    def attempt() -> tuple[Split, Tokenizer, list[str]]:
         selection = finding.select_to_score(config, paths)
         data = _source(whole, selection).tokenize(tokenizer)
         if len(data.train) < 2:
             raise UserError(f"{listing(paths)} has {len(data.train)} token, and scoring needs at least 2.")
         only_named = not selection.left_out and not any(file.within for file in selection.train)
-        return data.train, ([] if only_named else manifest.notes(selection)) + data.notes
+        return data.train, data.tokenizer, ([] if only_named else manifest.notes(selection)) + data.notes
 
     return _steadily(attempt)
 

@@ -1,10 +1,12 @@
 """A model is prompted as it was trained: the chat template that it leaves with says how."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from plait.configs.schema import DataConfig
 from plait.data.chat import for_chat, is_plain
 from plait.data.chat.templates import is_chat_model, with_default_system, with_plain_template
+from plait.data.chat.turns import with_trained_ending
 from plait.data.records.fields import templates
 from plait.data.survey import Survey
 from plait.data.tokenizer import Tokenizer
@@ -18,6 +20,13 @@ def for_reading(tokenizer: Tokenizer, surveys: list[Survey]) -> Tokenizer:
     if is_chat_model(tokenizer) and any(survey.prompts for survey in surveys):
         return for_chat(tokenizer)
     return tokenizer
+
+
+def for_tuning(tokenizer: Tokenizer, surveys: list[Survey], is_untrained: Callable[[int], bool]) -> Tokenizer:
+    """As `for_reading`, for a model that has to be able to end its answers."""
+    reading = for_reading(tokenizer, surveys)
+    as_chats = is_chat_model(reading) and any(survey.chats or survey.prompts for survey in surveys)
+    return with_trained_ending(reading, is_untrained) if as_chats else reading
 
 
 def as_trained(tokenizer: Tokenizer, survey: Survey, config: DataConfig) -> tuple[Tokenizer, list[str]]:

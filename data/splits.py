@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
@@ -55,13 +56,26 @@ class Records:
         sizes = self.lengths - 1
         return np.where(self.rejected, 0, sizes + np.roll(sizes * self.rejected, -1))
 
-    def questions(self, order: Iterable[int] | None = None) -> Iterator[Question]:
-        """The last answer of each record, if it is a good one, with all that comes before it."""
+    @cached_property
+    def has_bad_answers(self) -> bool:
+        return bool(self.weights.min(initial=0) < 0)
+
+    @cached_property
+    def rivals(self) -> np.ndarray:
+        """For a record with a bad answer, the better one of its pair, or else a good answer to its prompt, or -1."""
+        rivals = np.where(self.rejected, np.arange(len(self.lengths)) - 1, -1)
+        good = {tuple(question.prompt): question.record for question in self.questions()}
+        for question in self.questions(np.flatnonzero(~self.rejected), sign=-1):
+            rivals[question.record] = good.get(tuple(question.prompt), -1)
+        return rivals
+
+    def questions(self, order: Iterable[int] | None = None, sign: int = 1) -> Iterator[Question]:
+        """The last answer of each record, if it is good (or, with sign -1, bad), and all that comes before it."""
         ends = self.lengths.cumsum()
         for record in range(len(ends)) if order is None else order:
             span = slice(ends[record] - self.lengths[record], ends[record])
             ids, weights = self.ids[span], self.weights[span]
-            if not self.divisible[record] and weights[-1] > 0:
+            if not self.divisible[record] and sign * weights[-1] > 0:
                 first = np.flatnonzero(weights == 0).max(initial=0) + 1
                 yield Question(int(record), ids[:first].tolist(), ids[first:-1].tolist())
 

@@ -26,6 +26,7 @@ from plait.ops.types import Precision, Slot
 
 VERSION = 2
 LAST, BEST = "last.safetensors", "best.safetensors"
+START = "start.safetensors"  # what trains, as it was before the first step, where preferences are measured from that
 WEIGHTS: tuple[Slot, ...] = ("value",)
 RESUMABLE: tuple[Slot, ...] = ("value", "mean", "variance")
 

@@ -53,7 +53,7 @@ class Model:
         settings, tokenizer = Sampling.build(sampling), self.checkpoint.tokenizer
         prompts = [tokenizer.encode_prompt(text) for text in ([prompt] if isinstance(prompt, str) else prompt)]
         texts = [""] * len(prompts)
-        with self._working():
+        with self.working():
             for number, ids in complete(self.weights, tokenizer, self.checkpoint.vocabulary, settings, prompts):
                 spell = tokenizer.decoder(prompts[number])
                 texts[number] = "".join(spell(id) for id in ids if id not in tokenizer.stops)
@@ -73,7 +73,7 @@ class Model:
         prompt, context = encode_chat(tokenizer, list(map(dict, turns))), self.checkpoint.config.model.context
         if len(prompt) > context:
             raise UserError(f"This chat makes {len(prompt):,} tokens, and the model's context holds {context:,}.")
-        with self._working():
+        with self.working():
             return "".join(self.generator(settings, len(prompt) + settings.tokens, tokenizer=tokenizer).stream(prompt))
 
     def evaluate(
@@ -81,11 +81,13 @@ class Model:
         *files: AnyPath | Sequence[AnyPath],
         seq_len: int | None = None,
         per_token: bool = False,
+        generate: bool = False,
         data: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """The dict of `plait eval --json`, for `files` or else for the run's held-out data.
 
         Files are read as the run's data was, but for the keys in `data`, such as `{"text": "{title}: {body}"}`.
+        With `generate`, it also answers each record's prompt, as `eval --generate` does.
         """
         from plait.configs.loader import from_python
         from plait.training.scoring import texts
@@ -96,8 +98,8 @@ class Model:
         reading = checkpoint.config.changed(from_python(data or {}, "data.")).data
         rounded = self.ops.precision == "int8"  # scores are always those of the exact weights
         model = Model(checkpoint, self.hardware.changed({"precision": "auto"})) if rounded else self
-        with model._working():
-            return texts.score(checkpoint, model.weights, names, reading, window, per_token)
+        with model.working():
+            return texts.score(checkpoint, model.weights, names, reading, window, per_token, generate)
 
     def export(
         self, out: AnyPath, *, format: str | None = None, dtype: str = "f32", adapter: bool = False, force: bool = False
@@ -115,7 +117,7 @@ class Model:
         return Generator(decoder, tokenizer or self.checkpoint.tokenizer, self.checkpoint.vocabulary, settings)
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
+    def working(self) -> Iterator[None]:
         """Leaves no thread running, and no cache or recorded pass behind."""
         try:
             yield

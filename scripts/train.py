@@ -10,22 +10,15 @@ from __future__ import annotations
 
 import gc
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from plait.configs import loader
-from plait.configs.options import Sampling
 from plait.configs.schema import Config
-from plait.configs.terminal import say, show
+from plait.configs.terminal import show
 from plait.training.planning import budget
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from plait.training.launching import Loop
-
-SAMPLE_WORK = 2e9  # parameters times tokens
-SAMPLE_TOKENS_RANGE = (24, 200)
 
 
 def command(loop: Loop, argv: list[str]) -> None:
@@ -50,25 +43,9 @@ def command(loop: Loop, argv: list[str]) -> None:
         return
     with leaving_at_second_interrupt():
         ending = launch(loop, given, arguments.resume, stop := StopRequest())
-        if ending.sample and not stop.signal:
-            show_sample(ending.folder, *ending.sample)
+        if ending.closing and not stop.signal:
+            from plait.scripts.closing import close
+
+            close(ending.folder, *ending.closing)
     if not ending.finished:
         sys.exit(128 + (stop.signal or 2))
-
-
-def show_sample(folder: Path, config: Config, question: list[int]) -> None:
-    """From the model as other commands will open it. The run's own weights have been freed by now."""
-    from plait.api import load
-    from plait.model.table import count
-    from plait.training.recording import summary
-
-    model = load(folder, **config.hardware())
-    tokenizer, size = model.checkpoint.tokenizer, count(config.model, model.checkpoint.vocabulary.rows)
-    settings = Sampling(tokens=int(budget.clamp(SAMPLE_WORK / size, *SAMPLE_TOKENS_RANGE)), seed=config.seed)
-    prompt = question or [tokenizer.start]
-    text = tokenizer.decode(question) + "".join(model.generator(settings, len(prompt) + settings.tokens).stream(prompt))
-    say("A sample:\n")
-    with suppress(OSError):
-        show(text.strip())
-    next_command = summary.command("chat" if tokenizer.chat_template else "sample", folder)
-    say(f"\nThe model and its curves are in {folder}. Next, try:\n  {next_command}")

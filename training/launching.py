@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 from plait.configs.errors import UserError
 from plait.configs.keys import Values
 from plait.configs.schema import Config
+from plait.data.splits import Question
 from plait.training import resuming, starting
 from plait.training.hardware.ranks import Ranks
 from plait.training.pacing import Pacer
@@ -31,7 +32,7 @@ Loop: TypeAlias = Callable[[Run, Validator, Saver, Pacer, Recorder, StopRequest]
 class Ending(NamedTuple):
     folder: Path
     finished: bool = True
-    sample: tuple[Config, list[int]] | None = None  # on the leader of a finished run: its config, and a prompt's ids
+    closing: tuple[Config, list[Question], bool] | None = None  # on the leader; the last says if they were held out
 
 
 def launch(loop: Loop, given: Values, resume: str | None, stop: StopRequest | None = None) -> Ending:
@@ -53,13 +54,14 @@ def conduct(
 ) -> Ending:
     run = resuming.resume(resume, given, ranks, stack) if resume else starting.start(given, ranks, stack)
     folder, validator = ranks.broadcast(run.folder.path if run.folder else Path()), Validator(run)
-    saver, pacer = Saver(run, validator), Pacer(run, validator.passed)
+    saver = Saver(run, validator)
     try:
         with stop.listening() if stop else nullcontext(), run.clock, closing(Recorder(run)) as recorder:
             if run.folder:
                 run.folder.write_files(run.corpus.files)
                 summary.introduce(run, validator, folder)
-            loop(run, validator, saver, pacer, recorder, stop or StopRequest())
+            run.rehearse()
+            loop(run, validator, saver, Pacer(run, validator.passed), recorder, stop or StopRequest())
     except KeyboardInterrupt:  # in a notebook. It comes at any moment, so the step under way may be taken again.
         if ranks.count == 1 and run.progress.step > saver.saved_step:
             saver.save()
@@ -68,7 +70,7 @@ def conduct(
     finished = run.progress.step == run.steps
     if ranks.leads and finished:
         summary.say_finished(folder, run.progress)
-        return Ending(folder, sample=(run.config, run.corpus.question()))
+        return Ending(folder, closing=(run.config, run.corpus.questions(), run.corpus.held_out is not None))
     if ranks.leads:
         launcher = f"mpiexec -n {ranks.count} " * (ranks.count > 1)
         summary.say_stopped(run.progress.step, launcher + summary.command("train", "--resume", folder))

@@ -12,7 +12,7 @@ from plait.configs.schema import LENGTHS, Config, Hardware
 from plait.configs.terminal import say
 from plait.data import corpus as corpora
 from plait.data.batches import Batches
-from plait.formats.checkpoint import BEST, LAST, RESUMABLE, Checkpoint
+from plait.formats.checkpoint import BEST, LAST, RESUMABLE, START, Checkpoint
 from plait.formats.loading import open_checkpoint
 from plait.training.hardware.ranks import Ranks
 from plait.training.planning import planner
@@ -65,6 +65,9 @@ def resume(name: str, given: Values, ranks: Ranks, stack: ExitStack) -> Run:
     for weight in run.weights:
         for slot in ("value", *run.optimize.optimizer.moments(weight)):
             run.weights.write(weight, saved.read(weight, slot), slot)
+    if config.train.preference_beta:
+        kept_start = Checkpoint.load(path / START)
+        run.measure_from(lambda name: kept_start.read(name, "value"))
     run.folder, run.base, run.origin, run.remarks = folder, saved.base, saved.describe(), saving_memory(savings)
     if config.train.restarts != saved.config.train.restarts:
         run.remarks.append(f"The learning rate had decayed, so it warms up again over {config.optim.warmup:,} steps.")

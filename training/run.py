@@ -1,14 +1,19 @@
 """A run in progress: its config, its data, the model on its device, and how far it has come."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from typing import NoReturn
+
+import numpy as np
 
 from plait.configs.errors import UserError
 from plait.configs.keys import Values
 from plait.configs.schema import Config
+from plait.configs.terminal import say
 from plait.data.batches import Batch, Batches
 from plait.data.corpus import Corpus
+from plait.data.splits import Records
 from plait.formats.checkpoint import LAST, Base, Checkpoint
 from plait.model.parameters import Parameters
 from plait.ops.interface import Ops
@@ -17,6 +22,10 @@ from plait.training.clock import Clock
 from plait.training.hardware.ranks import Ranks
 from plait.training.planning.budget import step_tokens
 from plait.training.recording.folder import Line, RunFolder
+from plait.training.rehearsal import Chat, Rehearsal, write_chats
+from plait.training.scoring.evaluation import Scorer
+from plait.training.scoring.reference import reference
+from plait.training.update.preferences import Preferences
 from plait.training.update.schedule import learning_rate
 from plait.training.update.step import Step
 
@@ -38,11 +47,13 @@ class Progress:
     minutes: float | None = None  # of a timed run
     allowance: float = 0.0  # seconds beyond them: plus what went on compiling, less what went on measuring the speed
     best_loss: float | None = None
+    chats: list[Chat] = field(default_factory=list)  # to rehearse
 
 
 class Run:
     folder: RunFolder | None = None  # only the leader has one
     base: Base | None = None  # where an adapter's checkpoints find the frozen weights
+    reference: Scorer | None = None  # the starting model, in a run on preferences
 
     def __init__(
         self,
@@ -59,6 +70,7 @@ class Run:
         self.clock, rows = Clock(progress.seconds), corpus.vocabulary.rows
         self.weights = Parameters(ops, config.model, rows, True, config.optim.router_lr, config.lora, storage)
         self.optimize = Step(self.weights, config, corpus.vocabulary, ranks)
+        self.mixed: Batches | Rehearsal = batches
         # For the user: the model that it starts from, the keys that plait chose, and what else it should know.
         self.origin, self.chosen, self.remarks = "", Values(), list[str]()
 
@@ -67,9 +79,28 @@ class Run:
         """A timed run changes their number on the way."""
         return self.config.train.steps or 0
 
+    def measure_from(self, read: Callable[[str], np.ndarray]) -> None:
+        """Trains on preferences, against the starting model, whose trained weights `read` gives."""
+        records, vocabulary, beta = self.corpus.train, self.corpus.vocabulary, self.config.train.preference_beta
+        assert isinstance(records, Records) and beta
+        self.reference = reference(self.weights, vocabulary, read)
+        scorers = Scorer(self.weights, vocabulary), self.reference
+        self.optimize.objective = Preferences(scorers, records, beta, self.optimize.rows, self.ranks)
+
+    def rehearse(self) -> None:
+        """Mixes chats into the batches, if the run is long enough for any. The model writes them the first time."""
+        train, progress = self.config.train, self.progress
+        if train.rehearsal * self.steps * train.accumulate * train.batch_size < 1:
+            return
+        if self.ranks.leads and not progress.chats:
+            say("So that it does not forget, the model first writes some chats to rehearse (train.rehearsal).")
+            progress.chats = write_chats(self.weights, self.corpus, self.config)
+        progress.chats = self.ranks.broadcast(progress.chats)
+        self.mixed = Rehearsal(self.batches, self.corpus, progress.chats, train.rehearsal)
+
     def batch(self, step: int) -> Batch:
         train = self.config.train
-        return self.batches.training(self.config.seed, step, train.accumulate * train.batch_size)
+        return self.mixed.training(self.config.seed, step, train.accumulate * train.batch_size)
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.config, step)

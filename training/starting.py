@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from plait.ops.interface import Ops
 from plait.training.hardware.devices import choose_device, for_training
 from plait.training.hardware.ranks import Ranks
 from plait.training.pacing import Speed, measure_speed
-from plait.training.planning import memory, planner
+from plait.training.planning import memory, planner, tuning
 from plait.training.recording.folder import RunFolder, check_vacant
 from plait.training.recording.summary import saving_memory
 from plait.training.run import Progress, Run
@@ -46,6 +46,8 @@ def start(given: Values, ranks: Ranks, stack: ExitStack, folder: RunFolder | Non
         inherit(run.weights, start, corpus.vocabulary, config.seed)
     else:
         run.weights.initialise(config.seed, corpus.vocabulary)
+    if config.train.preference_beta:
+        run.measure_from(run.weights.read)
     run.origin, run.chosen, run.remarks = source.describe() if source else "", plan.chosen, saving_memory(plan.savings)
     if ranks.leads:
         run.folder = folder or stack.enter_context(RunFolder.fresh(config))
@@ -70,7 +72,7 @@ def planned(
     speed = ranks.broadcast(measure_speed(ops)) if "train.minutes" in given else Speed(0.0, 0.0)
     flops, reading = speed.flops * ranks.count, Config.of(base, given).data
     vocabulary = planner.vocabulary(given, lambda: ranks.leader_first(lambda: corpora.size(reading)), flops)
-    known = (source.tokenizer, source.vocabulary) if source else ()
+    known = (source.tokenizer, source.vocabulary, partial(tuning.is_untrained, source)) if source else ()
     corpus = same_everywhere(lambda: corpora.prepare(Config.of(base, vocabulary, given).data, *known), ranks)
 
     rows, storage = corpus.vocabulary.rows, source.storage if source else "fp32"
@@ -82,6 +84,10 @@ def planned(
         has_prompts=isinstance(corpus.train, Records) and not corpus.train.divisible.all(),
         window=corpus.natural_seq_len,
         windows=lambda seq_len: batches(seq_len).count,
+        has_bad_answers=any(
+            isinstance(each, Records) and each.has_bad_answers for each in (corpus.train, corpus.held_out)
+        ),
+        has_pairs=isinstance(corpus.train, Records) and bool(corpus.train.rejected.any()),
     )
     machine = planner.Machine(
         speed=flops,

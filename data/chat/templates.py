@@ -29,6 +29,10 @@ PLAIN = """\
 {{ BEFORE + (messages[-2] if answered else messages[-1])['content'].rstrip() + AFTER }}\
 {% if answered %}{{ messages[-1]['content'] + END }}{% endif %}"""
 
+OTHER_ENDING = """\
+{% endset %}{% for turn in whole_chat.split(MARKER) %}{{ turn }}\
+{% if not loop.last %}{{ END if HEADER in turn else MARKER }}{% endif %}{% endfor %}"""
+
 DEFAULT_SYSTEM = (
     "{% if messages[0]['role'] != 'system' %}{% set messages = [{'role': 'system', 'content': ",
     "}] + messages %}{% endif %}\n",
@@ -88,10 +92,21 @@ def with_default_system(tokenizer: Tokenizer, system: str) -> Tokenizer | None:
     """Its template then adds that prompt to a chat that has none. None if the prompt would not stay text there."""
     if len(system) > LONGEST_DEFAULT_SYSTEM or "\0" in system or any(each in system for each in tokenizer.specials):
         return None
-    template = tokenizer.chat_template or chatml(tokenizer)
-    if earlier := HAS_DEFAULT_SYSTEM.match(template):
-        template = template[earlier.end() :]
+    template = without_default_system(tokenizer).chat_template or chatml(tokenizer)
     return replace(tokenizer, chat_template=_literal(system).join(DEFAULT_SYSTEM) + template)
+
+
+def without_default_system(tokenizer: Tokenizer) -> Tokenizer:
+    found = HAS_DEFAULT_SYSTEM.match(tokenizer.chat_template or "")
+    return replace(tokenizer, chat_template=found.string[found.end() :]) if found else tokenizer
+
+
+def with_answers_ending(tokenizer: Tokenizer, header: str, marker: str) -> Tokenizer:
+    """Its template then ends the turns that open with `header` in end-of-text, and only the others in `marker`."""
+    texts = {"HEADER": header, "MARKER": marker, "END": tokenizer.spelling(tokenizer.end_of_text)}
+    after = re.sub("|".join(texts), lambda name: _literal(texts[name[0]]), OTHER_ENDING)
+    body = (tokenizer.chat_template or chatml(tokenizer)).removesuffix("\n")  # Jinja drops a template's last newline
+    return replace(tokenizer, chat_template="{% set whole_chat %}" + body + after)
 
 
 def _start(tokenizer: Tokenizer) -> str:

@@ -5,12 +5,12 @@ prompt that asks for it. Where the next prompt does not go on from that text, a 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from plait.configs.errors import UserError
-from plait.data.chat.templates import chatml, render
+from plait.data.chat.templates import chatml, render, with_answers_ending
 from plait.data.pieces import NO_ID, Message, Opens, Part, Unfaithful, counts, shared_start
 from plait.data.tokenizer import END_OF_TEXT, Tokenizer
 
@@ -44,6 +44,40 @@ def encode_chat(
     """What the model reads before it gives the assistant's next turn."""
     texts = render(tokenizer, _as_text(list(messages), _markers(tokenizer)), True, variables).split(BREAK)
     return tokenizer.encode_batch(texts, [place > 0 for place in range(len(texts))])[0].tolist()
+
+
+def encode_opening(tokenizer: Tokenizer, words: str) -> list[int]:
+    """A chat as far as the first `words` of the user's first turn."""
+    return tokenizer.encode(render(tokenizer, [{"role": "user", "content": words + HOLE}]).partition(HOLE)[0])
+
+
+def last_message(tokenizer: Tokenizer) -> Callable[[str], str]:
+    """A function from a rendered prompt to its user's last message. A prompt of any other form stays whole."""
+    if tokenizer.chat_template is None:
+        return str
+    turns = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": HOLE},
+        {"role": "user", "content": HOLE},
+    ]
+    *before, after = render(tokenizer, turns).split(HOLE)
+    markers = list(_markers(tokenizer).finditer(before[-1]))
+    header = before[-1][markers[-1].start() :] if markers else ""
+    return lambda text: text.removesuffix(after).rpartition(header)[2] if header and text.endswith(after) else text
+
+
+def ends_its_turns(tokenizer: Tokenizer) -> bool:
+    """Whether a chat model's makers let it stop where its template ends a turn. A base model may have a template."""
+    return tokenizer.specials[Turns(tokenizer).turn_end] in tokenizer.stops
+
+
+def with_trained_ending(tokenizer: Tokenizer, is_untrained: Callable[[int], bool]) -> Tokenizer:
+    """Answers end in end-of-text if the model has never learned the template's marker, whose row may be frozen."""
+    marker, asked = Turns(tokenizer).turn_end, [{"role": "user", "content": "a"}]
+    if tokenizer.specials[marker] == tokenizer.end_of_text or not is_untrained(tokenizer.specials[marker]):
+        return tokenizer
+    header = render(tokenizer, asked).rpartition(marker)[2].strip().partition("\n")[0]
+    return with_answers_ending(tokenizer, header, marker) if header else tokenizer
 
 
 class Turns:

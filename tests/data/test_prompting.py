@@ -27,7 +27,7 @@ def asked(prepared, *turns):
 @pytest.mark.parametrize("keys", [{}, {"prompt": "{prompt}", "completion": "{completion}"}])
 def test_with_a_chat_model_prompts_and_completions_are_a_chat(tmp_path, keys):
     prepared = tune(tmp_path, chat.for_chat(base()), [{"prompt": "Who?", "completion": "She."}], **keys)
-    assert prepared.question() == asked(prepared, turn("user", "Who?"))
+    assert prepared.questions()[0].prompt == asked(prepared, turn("user", "Who?"))
     assert counted(prepared) == "She.<|im_end|>"
 
 
@@ -39,7 +39,7 @@ def test_with_a_chat_model_prompts_and_completions_are_a_chat(tmp_path, keys):
 def test_a_base_model_is_asked_in_the_words_that_it_learned(tmp_path, kind, keys, message):
     prepared = tune(tmp_path, base(kind), [{"prompt": "who\n\n", "q": "who", "completion": "the"}], **keys)
     earlier = [turn("user", "a"), turn("assistant", "b")]
-    assert prepared.question() == asked(prepared, *earlier, turn("user", message))
+    assert prepared.questions()[0].prompt == asked(prepared, *earlier, turn("user", message))
     assert ids(prepared.train)[-1] in prepared.tokenizer.stops
     assert "slice $.Messages" in modelfile("a.gguf", prepared.tokenizer, 64)
     again = tune(tmp_path, prepared.tokenizer, [{"prompt": "who\n\n", "q": "who", "completion": "the"}], **keys)
@@ -71,7 +71,7 @@ def test_a_system_prompt_that_all_share_becomes_the_default(tmp_path):
 
     first = tune(tmp_path, base(), chats("Earlier", "Earlier"))
     prepared = tune(tmp_path, first.tokenizer, chats(SYSTEM, SYSTEM))
-    assert prepared.question() == asked(prepared, turn("user", "a"))
+    assert prepared.questions()[0].prompt == asked(prepared, turn("user", "a"))
     assert "Earlier" not in prepared.tokenizer.chat_template
     assert "Say" not in chat.render(prepared.tokenizer, [turn("system", "Other"), turn("user", "a")])
     assert r'{{ else }}{{ "<|im_start|>system\nSay \"{{ 1 }}' in modelfile("a.gguf", prepared.tokenizer, 64)

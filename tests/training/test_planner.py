@@ -11,10 +11,9 @@ from plait.training.planning import planner
 LENGTH = {"train.steps", "train.eval_every", "optim.warmup"}
 
 
-def planned(given, source=None, rows=512, longest_record=None, room=10**6):
-    data = planner.DataSize(
-        10**6, 10**5, rows, bool(longest_record), lambda limit: min(limit, longest_record or 512), lambda n: 10**6 // n
-    )
+def planned(given, source=None, rows=512, longest_record=None, room=10**6, tokens=10**6):
+    window, windows = lambda limit: min(limit, longest_record or 512), lambda seq_len: tokens // seq_len
+    data = planner.DataSize(tokens, 10**5, rows, bool(longest_record), window, windows)
     machine = planner.Machine(1e12, lambda config: min(config.model.context, room), lambda config: {})
     return planner.plan(given | ({"init": "a/b"} if source else {}), data, machine, source).config
 
@@ -60,7 +59,7 @@ def test_the_context_is_the_sources_and_the_window_holds_what_it_and_the_memory_
         planned({}, source(), longest_record=9000).model,
         planned({}, source(), longest_record=3000, room=2000).model,
     ]
-    assert [(model.seq_len, model.context) for model in models] == [(n, 8192) for n in (96, 3000, 8192, 2000)]
+    assert [(model.seq_len, model.context) for model in models] == [(n, 8192) for n in (512, 3000, 8192, 2000)]
     assert planned({"model.seq_len": 9000}, source()).model.context == 9000
     assert planned({}, longest_record=3000).model.context == 3000
     with pytest.raises(UserError, match="is longer than"):
@@ -70,13 +69,13 @@ def test_the_context_is_the_sources_and_the_window_holds_what_it_and_the_memory_
 @pytest.mark.parametrize(
     ("given", "start", "rows", "expected"),
     [
-        ({}, source(), 512, (16, 16, 1e-3)),
-        ({"lora.rank": 4}, source(), 512, (4, 4, 1e-3)),
+        ({}, source(), 512, (16, 16, 3e-3)),
+        ({"lora.rank": 4}, source(), 512, (4, 4, 3e-3)),
         ({"lora.rank": 0}, source(), 512, (0, None, 4e-4)),
         ({}, source({"step": 5}), 512, (0, None, 4e-4)),
-        ({}, source({"step": 5}, **{"model.layers": 200}), 512, (16, 16, 1e-3)),
+        ({}, source({"step": 5}, **{"model.layers": 200}), 512, (16, 16, 3e-3)),
         ({}, source({"step": 5}, **{"model.layers": 200}), 513, (0, None, 4e-4)),
-        ({}, source({"step": 5}, **{"lora.rank": 8, "lora.alpha": 32}), 512, (8, 32, 1e-3)),
+        ({}, source({"step": 5}, **{"lora.rank": 8, "lora.alpha": 32}), 512, (8, 32, 3e-3)),
     ],
 )
 def test_what_a_fine_tune_trains(given, start, rows, expected):
@@ -88,3 +87,9 @@ def test_what_a_fine_tune_trains(given, start, rows, expected):
 def test_a_switch_that_the_weights_lack_is_refused(key):
     with pytest.raises(UserError, match=key):
         planned({key: True}, source())
+
+
+@pytest.mark.parametrize(("tokens", "steps", "batch"), [(2000, 30, 1), (25_000, 150, 1), (10**7, 1954, 10)])
+def test_a_small_file_of_answers_gets_more_epochs_and_a_large_one_larger_steps(tokens, steps, batch):
+    train = planned({}, source(), longest_record=96, tokens=tokens).train
+    assert (train.steps, train.batch_size) == (steps, batch)

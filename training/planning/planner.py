@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from plait.configs.errors import UserError
 from plait.configs.keys import Values
-from plait.configs.schema import Config
+from plait.configs.schema import LENGTHS, Config
 from plait.formats.checkpoint import Checkpoint
 from plait.model.table import count, flops_per_token
 from plait.training.planning import budget, tuning
@@ -36,6 +36,8 @@ class DataSize(NamedTuple):
     has_prompts: bool  # so some records cannot be cut
     window: Callable[[int], int]  # the seq_len that suits the data, up to a limit
     windows: Callable[[int], int]  # in an epoch, at a seq_len
+    has_bad_answers: bool = False
+    has_pairs: bool = False
 
 
 class Machine(NamedTuple):
@@ -65,12 +67,20 @@ def vocabulary(given: Values, characters: Callable[[], int], speed: float) -> Va
 def plan(given: Values, data: DataSize, machine: Machine, source: Checkpoint | None = None) -> Plan:
     """`source` is the model that `init` names. Raises UserError."""
     base, flops = defaults(given, source), timed_flops(given, machine.speed) or budget.default_flops(data.tokens)
-    chosen = tuning.choose(given, source, data.rows) if source else {}
+    chosen = tuning.choose(given, source, data.rows, data.has_pairs) if source else {}
+    if data.has_bad_answers:
+        chosen["train.preference_beta"] = tuning.BETA
+    elif given.get("train.preference_beta"):
+        raise UserError(
+            "train.preference_beta is for data with pairs or bad answers, and this has none. Leave it unset."
+        )
     if (source or data.has_prompts) and "model.seq_len" not in given:
         widest = Config.of({"model.context": LONGEST_NEW_CONTEXT}, base, chosen, given)
-        chosen["model.seq_len"] = data.window(machine.longest_window(widest))
+        chosen["model.seq_len"] = data.window(longest := machine.longest_window(widest))
+        if source and data.has_prompts and "train.batch_size" not in given:
+            chosen["model.seq_len"] = max(chosen["model.seq_len"], min(longest, tuning.STEP_TOKENS))
     if source:
-        chosen["train.batch_size"] = max(1, tuning.BATCH_TOKENS // (chosen | given)["model.seq_len"])
+        chosen["train.batch_size"] = tuning.batch_size(data.tokens, (chosen | given)["model.seq_len"])
     else:
         chosen |= budget.choose(chosen | given, data.tokens, data.rows, flops)
     config = Config.of({"lora.rank": 0}, base, chosen, given)
@@ -79,7 +89,10 @@ def plan(given: Values, data: DataSize, machine: Machine, source: Checkpoint | N
         raise UserError(f"model.seq_len ({window}) is longer than model.context ({context}). Leave one of them unset.")
     config = config.changed(savings := machine.savings(config))
 
-    steps = length(config, data.windows(config.model.seq_len))
+    windows = data.windows(config.model.seq_len)
+    if source and data.has_prompts and not any(given.get(name) is not None for name in LENGTHS):
+        config = config.changed({"train.epochs": tuning.epochs(config, windows)})
+    steps = length(config, windows)
     if steps is None:
         fitting = round(flops / flops_per_token(config.model, data.rows) / step_tokens(config))
         steps = max(fitting, FEWEST_TIMED_STEPS if config.train.minutes else FEWEST_STEPS)
@@ -95,7 +108,8 @@ def length(config: Config, windows: int) -> int | None:
     """In steps, if the config gives steps or epochs."""
     if config.train.epochs is None:
         return config.train.steps
-    return math.ceil(config.train.epochs * windows / (config.train.batch_size * config.train.accumulate))
+    of_the_data = config.train.batch_size * config.train.accumulate * (1 - config.train.rehearsal)
+    return math.ceil(config.train.epochs * windows / of_the_data - 1e-9)
 
 
 def following_length(config: Config, given: Values, steps: int, data: DataSize) -> Values:

@@ -1,6 +1,8 @@
 """When a run's checkpoints are written."""
 
-from plait.formats.checkpoint import BEST, RESUMABLE, WEIGHTS
+from dataclasses import replace
+
+from plait.formats.checkpoint import BEST, RESUMABLE, START, WEIGHTS
 from plait.training.run import Run
 from plait.training.scoring.validator import Validator
 
@@ -28,6 +30,10 @@ class Saver:
         for slot in RESUMABLE[1:]:
             run.ranks.share(slot, leader_only=True)
         if run.folder:
+            if run.reference and not self.saved_step:
+                replace(run.checkpoint(WEIGHTS), read=run.reference.weights.read, progress={}).save(
+                    run.folder.path / START
+                )
             run.folder.save(run.checkpoint(RESUMABLE))
         self.saved_step, self.saved_at = run.progress.step, run.clock.now()
 

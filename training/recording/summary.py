@@ -29,6 +29,7 @@ def introduce(run: Run, validator: Validator, folder: Path) -> None:
     shape += [f"{model.mhc.loops} loops"] * (model.mhc.loops > 1) + [f"a context of {model.context:,}"]
     memory = estimate(ops, config, corpus.vocabulary.rows, ranks, run.weights.storage).total
     ranked = f", {ranks.count} ranks" * (ranks.count > 1)
+    epochs = run.steps * sequences * (1 - config.train.rehearsal) / run.batches.count
     rows = {
         "Run": str(folder),
         "From": run.origin,
@@ -37,7 +38,7 @@ def introduce(run: Run, validator: Validator, folder: Path) -> None:
         "Tunes": what_trains(run) if config.init else "",
         "Data": f"{len(corpus.train):,} tokens, and {held_out(validator)}; a vocabulary of {corpus.vocabulary.size:,}",
         "Plan": f"{'about ' * (run.progress.minutes is not None)}{run.steps:,} steps of {sequences} x {model.seq_len} "
-        f"tokens ({run.steps * sequences / run.batches.count:,.2f} epochs); {optim.name}, lr {optim.lr:g}",
+        f"tokens ({epochs:,.2f} epochs); {optim.name}, lr {optim.lr:g}",
         "Chosen": listed(run.chosen),
         "Exports": ", ".join(exportable(model, corpus.tokenizer)),
     }
@@ -98,6 +99,10 @@ def outcome(lines: Sequence[Line]) -> str:
         return "No data was held out, so there is no held-out loss."
     first, last, best = scored[0], scored[-1], lowest(scored) or scored[0]
     text = f"Held-out loss {last['val_loss']:.4f}, or {last['val_bits_per_byte']:.3f} bits per byte."
+    if "val_preference_accuracy" in last:
+        text += (
+            f"\nOf the held-out bad answers, {last['val_preference_accuracy']:.0%} have lost ground to the good ones."
+        )
     if first["step"] == 0 < last["step"] and first["val_loss"] <= best["val_loss"]:
         text += f"\nThat is no better than the {first['val_loss']:.4f} before training. Try a lower optim.lr."
     elif last["val_loss"] - best["val_loss"] > OVERFIT * abs(best["val_loss"]):

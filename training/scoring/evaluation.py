@@ -20,7 +20,7 @@ class Scores(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Sums over the counted targets, each with its loss weight."""
+    """Sums over the counted targets, each with its loss weight. Bad answers are left out."""
 
     nats: float = 0.0
     weight: float = 0.0
@@ -30,8 +30,8 @@ class Totals(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, log_probabilities: np.ndarray, byte_counts: np.ndarray) -> Self:
         """Both arrays are [B, S], of the batch's targets."""
-        sizes = np.abs(batch.weights, dtype=np.float64)
-        terms = (-batch.weights * log_probabilities, sizes, sizes * byte_counts, sizes > 0)
+        sizes = np.maximum(batch.weights, 0, dtype=np.float64)
+        terms = (-sizes * log_probabilities, sizes, sizes * byte_counts, sizes > 0)
         return cls(*(float(term.sum()) for term in terms))
 
     def plus(self, other: "Totals") -> "Totals":

@@ -15,23 +15,46 @@ from plait.configs.terminal import say
 from plait.data import corpus as corpora
 from plait.data.batches import Batch, Batches
 from plait.data.splits import Records, Split
+from plait.data.tokenizer import Tokenizer
 from plait.formats.checkpoint import Checkpoint
 from plait.model.parameters import Parameters
+from plait.training.hardware.ranks import Ranks
+from plait.training.planning.tuning import BETA
 from plait.training.recording.folder import read_files
 from plait.training.recording.progress import Bar, is_watched
+from plait.training.scoring.answers import answer, exact_match
 from plait.training.scoring.evaluation import Scorer, Scores, Totals
+from plait.training.scoring.reference import reference_of
+from plait.training.update.preferences import Tally
+
+PACKED_WINDOW = 512  # at least, since short records fill a longer window better
 
 
 def score(
-    checkpoint: Checkpoint, weights: Parameters, files: list[str], data: DataConfig, seq_len: int | None, listed: bool
+    checkpoint: Checkpoint,
+    weights: Parameters,
+    files: list[str],
+    data: DataConfig,
+    seq_len: int | None,
+    listed: bool,
+    generate: bool,
 ) -> dict[str, Any]:
-    """The figures of `plait eval --json`, and if `listed` those of each token."""
-    split, notes = corpora.read(data, files, checkpoint.tokenizer) if files else held_out(checkpoint, data)
+    """The figures of `plait eval --json`, if `listed` those of each token, and if `generate` the answers."""
+    split, tokenizer, notes = corpora.read(data, files, checkpoint.tokenizer) if files else held_out(checkpoint, data)
+    records = split if isinstance(split, Records) else None
+    questions = list(records.questions()) if generate and records else []
+    if generate and not questions:
+        raise UserError(
+            "--generate needs records with a prompt and a good answer, and these have none. "
+            "For fields with other names, give --data.prompt and --data.completion."
+        )
     window = min(seq_len or default_window(checkpoint, split, own=not files), len(split))
     batches = Batches(split, checkpoint.vocabulary, window)
     for note in [*notes, *batches.notes]:
         say(note)
     scorer, totals = Scorer(weights, checkpoint.vocabulary), Totals()
+    beta, agreed = checkpoint.config.train.preference_beta or BETA, dict[int, int]()
+    tally = Tally(records, reference_of(checkpoint, weights), beta) if records and records.has_bad_answers else None
     size = max(weights.ops.pass_tokens // window, 1)
     count, tokens = math.ceil(len(batches.windows.all()) / size), list[dict[str, Any]]()
     started = time.perf_counter()
@@ -40,21 +63,38 @@ def score(
         scores = scorer(batch)
         totals = totals.plus(Totals.of(batch, scores.log_probabilities, checkpoint.tokenizer.byte_counts[ids]))
         tokens += per_token(checkpoint, batch, ids, scores) if listed else ()
-    if not totals.tokens:
+        agreed.update(agreements(batch, checkpoint.vocabulary.first_ids[scores.likeliest] == ids) if generate else ())
+        if tally:
+            tally.add(batch, scores.log_probabilities)
+    if not (totals.tokens or tally):
         raise UserError("There is nothing to score: every record has weight 0.")
     if not math.isfinite(totals.loss):
         raise UserError(f"The loss is {totals.loss}: the weights are damaged, or the training diverged.")
-    return {
+    found: dict[str, Any] = {
         "loss": totals.loss,
         "perplexity": math.exp(min(totals.loss, math.log(sys.float_info.max))),
         "bits_per_byte": totals.bits_per_byte,
         "tokens": int(totals.tokens),
-        "seconds": time.perf_counter() - started,
-    } | ({"per_token": tokens} if listed else {})
+    }
+    found |= tally.figures(Ranks()) if tally else {}
+    if questions:
+        known = [agreed.get(question.record, 0) for question in questions]
+        answers = answer(weights, tokenizer, checkpoint.vocabulary, questions, known)
+        found |= {"exact_match": exact_match(answers), "answers": [each._asdict() for each in answers]}
+    return found | {"seconds": time.perf_counter() - started} | ({"per_token": tokens} if listed else {})
 
 
-def held_out(checkpoint: Checkpoint, data: DataConfig) -> tuple[Split, list[str]]:
-    """A run's own, and notes for the user."""
+def agreements(batch: Batch, is_likeliest: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Each record, and how far into its last answer greedy decoding would go. So far it need not be decoded."""
+    assert batch.records is not None
+    for record in np.unique(batch.records[batch.weights > 0]).tolist():
+        inside = batch.records == record
+        first = np.flatnonzero(batch.weights[inside] == 0).max(initial=-1) + 1
+        yield record, int(np.append(is_likeliest[inside][first:], False).argmin())
+
+
+def held_out(checkpoint: Checkpoint, data: DataConfig) -> tuple[Split, Tokenizer, list[str]]:
+    """A run's own, its tokenizer, and notes for the user."""
     corpus, notes, file = None, [], Path(checkpoint.source)
     if data.path:
         known, fingerprint = (checkpoint.tokenizer, checkpoint.vocabulary), checkpoint.progress.get("fingerprint", "")
@@ -66,7 +106,7 @@ def held_out(checkpoint: Checkpoint, data: DataConfig) -> tuple[Split, list[str]
             notes = ["The data or its split has changed since the run, so the model may have trained on some of this."]
     if corpus is None or corpus.held_out is None:
         raise UserError(f"{checkpoint.source} has no held-out data. Name a file to score: plait eval MODEL FILE")
-    return corpus.held_out, notes
+    return corpus.held_out, checkpoint.tokenizer, notes
 
 
 def default_window(checkpoint: Checkpoint, split: Split, own: bool) -> int:
@@ -75,7 +115,7 @@ def default_window(checkpoint: Checkpoint, split: Split, own: bool) -> int:
     if own:
         return model.seq_len
     if isinstance(split, Records):  # they do not see each other, so a window need only hold one, or a pair
-        return min(model.context, 2 * int(split.lengths.max()))
+        return min(model.context, max(2 * int(split.lengths.max()), PACKED_WINDOW))
     return model.context
 
 
@@ -85,8 +125,7 @@ def trimmed(batch: Batch, ids: np.ndarray, multiple: int) -> tuple[Batch, np.nda
     if not len(rows):
         return batch, ids
     part = slice(rows.max() + 1), slice((columns.max() // multiple + 1) * multiple)
-    arrays = {name: array[part].copy() for name, array in batch._asdict().items() if array is not None}
-    return batch._replace(**arrays), ids[part]
+    return batch.part(part), ids[part]
 
 
 def per_token(checkpoint: Checkpoint, batch: Batch, ids: np.ndarray, scores: Scores) -> Iterator[dict[str, Any]]:

@@ -9,6 +9,7 @@ from plait.training.recording.folder import Line
 from plait.training.run import Run
 from plait.training.scoring.evaluation import Scorer, Totals
 from plait.training.scoring.routers import RouterMetrics
+from plait.training.update.preferences import Tally, tally_of
 
 BATCH_TOKENS = 1024  # at least, so that small batches do not make evaluation slow
 LARGEST_WEIGHT = 1e9
@@ -30,8 +31,12 @@ class Validator:
     def __call__(self) -> Line:
         found: Line = {}
         if self.scored:
-            totals = self._score(self.share)
+            run = self.run
+            tally = tally_of(run.corpus.held_out, run.reference, run.config.train.preference_beta)
+            totals = self._score(self.share, tally)
             found = {"val_loss": totals.loss, "val_bits_per_byte": totals.bits_per_byte}
+            for name, value in tally.figures(run.ranks).items() if tally else ():
+                found["val_loss" if name == "preference_loss" else f"val_{name}"] = value
         return found | (self.routers(self.specimen[0]) if self.run.ranks.leads else {})
 
     def check_weights(self) -> None:
@@ -48,10 +53,13 @@ class Validator:
         rows = max(self.run.optimize.rows, BATCH_TOKENS // batches.seq_len)
         return list(batches.evaluation(min(rows, ranks.share_of(windows)), windows))
 
-    def _score(self, batches: list[tuple[Batch, np.ndarray]]) -> Totals:
+    def _score(self, batches: list[tuple[Batch, np.ndarray]], tally: Tally | None = None) -> Totals:
         totals, sizes = Totals(), self.run.corpus.tokenizer.byte_counts
         for batch, ids in batches:
-            totals = totals.plus(Totals.of(batch, self.scorer(batch).log_probabilities, sizes[ids]))
+            log_p = self.scorer(batch).log_probabilities
+            totals = totals.plus(Totals.of(batch, log_p, sizes[ids]))
+            if tally:
+                tally.add(batch, log_p)
         totals = Totals(*self.run.ranks.total(totals))
         self.run.check(totals.loss)
         return totals
