@@ -27,10 +27,10 @@ def loop(run: Run, validate: Validator, saver: Saver, pacer: Pacer, recorder: Re
     while (step := run.progress.step + 1) <= run.steps:
         last = step == run.steps
         evaluates = last or step % (every.eval_every or 1) == 0
-        logs, paces = evaluates or step % every.log_every == 0, pacer.is_due(step)
+        logs = evaluates or step % every.log_every == 0
 
         batch, lr = run.batch(step), run.learning_rate(step)
-        measured = run.optimize(batch, step, lr, measure=logs or paces)  # only then does a GPU wait
+        measured = run.optimize(batch, step, lr, measure=logs or pacer.is_due(step))  # only then does a GPU wait
         run.progress.step = step
 
         if measured:
@@ -40,7 +40,8 @@ def loop(run: Run, validate: Validator, saver: Saver, pacer: Pacer, recorder: Re
             line |= validate() if evaluates else {}
             saver.keep_if_best(line.get("val_loss"))
             recorder.log(line)
-        if paces:
+            pacer.notice(line.get("val_loss"))
+        if pacer.is_due(step):
             pacer.replan()
         recorder.advance()
 

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, redirect_stderr, suppress
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -89,7 +90,7 @@ def export(format: str, dtype: str, out: Path, folder: Path) -> None:
 
 
 def compare(name: str, job: Callable[[Path], object], scratch: Path, reads: str = "", writes: str = "") -> None:
-    """`job` takes a run's folder, and `reads` one file in it. `writes` is a pattern. Each side's best time counts."""
+    """`job` takes a run's folder, and `reads` one file in it. `writes` is a pattern. Each side's median counts."""
     ours, start_up, disk = [], [], []
     for _ in range(REPEATS):
         for size, times in (("tiny", start_up), ("large", ours)):
@@ -107,7 +108,7 @@ def compare(name: str, job: Callable[[Path], object], scratch: Path, reads: str 
             (scratch / "probe").unlink()
         disk.append(seconds)
     sizes = [f"{size / MIB:,.0f}" if size else "" for size in (read, written, max(memory for _, memory in ours))]
-    seconds = [f"{each:.2f}" for each in (min(ours)[0], min(start_up)[0], min(disk))]
+    seconds = [f"{median(times):.2f}" for times in ([t for t, _ in ours], [t for t, _ in start_up], disk)]
     print(f"| {name} | {' | '.join(sizes + seconds)} |", flush=True)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 import subprocess
 import tempfile
 import time
@@ -17,7 +18,7 @@ from plait.training.recording.recorder import Recorder
 from plait.training.recording.saver import Saver
 from plait.training.scoring.validator import Validator
 
-ONE_STEP = ["train", *SHAPES["char"].flags(), "--data", "bundled:austen", "--data.tokenizer", "char"]
+ONE_STEP = ["train", "plain", *SHAPES["char"].flags(), "--data", "bundled:austen", "--data.tokenizer", "char"]
 ONE_STEP += ["--train.steps", "1", "--data.val_fraction", "0", "--device", "cpu"]
 
 
@@ -64,7 +65,7 @@ def main() -> None:
         ("a config error", "model.dim", ["train", "austen", "--model.dim", "wide"]),
         ("the first finished step of `char`, with a warm cache", "step 1 of", ONE_STEP),
     ]:
-        print(f"| {name} | {min(seconds_to(words, arguments) for _ in range(5)):.2f} |", flush=True)
+        print(f"| {name} | {statistics.median(seconds_to(words, arguments) for _ in range(5)):.2f} |", flush=True)
     with tempfile.TemporaryDirectory() as empty:
         print(f"| the same with no cache | {seconds_to('step 1 of', ONE_STEP, NUMBA_CACHE_DIR=empty):.2f} |\n")
     for arguments in (["austen"], ["--data", "bundled:austen"]):

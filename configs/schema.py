@@ -158,7 +158,7 @@ class TrainConfig(Section):
 class OptimConfig(Section):
     name: Literal["adamw", "muon"] = key("adamw", f"Muon leaves all but the projections to AdamW {CHOSEN}")
     lr: NonNegative = key(1e-3, f"the peak learning rate {CHOSEN}")
-    betas: Fractions = key((0.9, 0.95), "AdamW's decay rates for the mean and the variance")
+    betas: Fractions = key((0.9, 0.95), f"AdamW's decay rates for the mean and the variance {CHOSEN}")
     eps: Positive = key(1e-8, "added to the root of AdamW's variance")
     momentum: Fraction = key(0.9, "Muon's momentum")
     weight_decay: NonNegative = key(0.1, f"decay of the matrices, embeddings included {CHOSEN}")

@@ -100,6 +100,22 @@ def test_a_timed_run_decays_to_its_end_and_its_config_repeats_it(plait, tmp_path
     assert_same_run(tmp_path / "again", tmp_path / "timed")
 
 
+def test_a_timed_run_on_little_text_ends_early_and_says_why(plait, tmp_path):
+    done = plait(*tiny(prose(tmp_path, words=50)), "--minutes", 600, "--train.eval_every", 10**6, "--out", "run")
+    assert "More time cannot help: the run has read its data 60 times" in done.stderr
+    assert 100 <= len(series(tmp_path / "run", "lr")) < 300
+
+
+def test_a_timed_run_anneals_and_ends_once_its_held_out_loss_rises(plait, tmp_path):
+    (tmp_path / "other.txt").write_text("zyx wvu " * 50)
+    keys = ["--data.val_path", "other.txt", "--train.eval_every", 10, "--optim.lr", 0.01, "--optim.min_lr", 0]
+    done = plait(*tiny(prose(tmp_path)), *keys, "--minutes", 600, "--out", "run")
+    rates = series(tmp_path / "run", "lr")
+    assert "the held-out loss was rising" in done.stderr and len(rates) < 200 and rates[-1] == 0
+    plait("train", "run/config.yaml", "--out", "again")
+    assert_same_run(tmp_path / "again", tmp_path / "run")
+
+
 def test_a_compact_model_starts_with_the_rows_of_the_full_one(plait, tmp_path):
     for compact in ("true", "false"):
         keys = ["--data.tokenizer", "byte", "--data.compact", compact, "--train.steps", 0]

@@ -69,7 +69,7 @@ def conduct(
         raise
     finished = run.progress.step == run.steps
     if ranks.leads and finished:
-        summary.say_finished(folder, run.progress)
+        summary.say_finished(folder, run)
         return Ending(folder, closing=(run.config, run.corpus.questions(), run.corpus.held_out is not None))
     if ranks.leads:
         launcher = f"mpiexec -n {ranks.count} " * (ranks.count > 1)

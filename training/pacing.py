@@ -1,5 +1,6 @@
 """Fitting a run into its minutes: the speed is measured beforehand, and the clock then corrects the number of steps."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ import numpy as np
 from plait.configs.schema import Config
 from plait.model.table import count, flops_per_token
 from plait.ops.interface import Ops
-from plait.training.planning.budget import step_tokens
-from plait.training.planning.planner import evaluation_steps
+from plait.training.planning.budget import MOST_EPOCHS, step_tokens
+from plait.training.planning.planner import evaluation_steps, useful_steps
 from plait.training.run import Run
 from plait.training.update.schedule import replanned
 from plait.training.update.synthetic import SyntheticRun
@@ -22,6 +23,11 @@ WINDOW = 0.2  # of the time; the speed is that of this last stretch
 CHECKS = 50  # at least, in a run
 CLOSING_SECONDS = 0.2  # to draw the curves and the sample
 CLOSING_SECONDS_PER_PARAMETER = 3e-8  # to save
+
+# At a high rate the held-out loss wanders, and then falls as the rate decays. So only a large and lasting rise counts.
+RISE = 0.05  # above the lowest
+PATIENCE = 3  # evaluations in a row
+ANNEALING = 0.2  # of the steps so far, in which the schedule then runs to its end
 
 
 class Speed(NamedTuple):
@@ -69,12 +75,13 @@ class Pace:
 
 
 class Pacer:
-    """Changes a timed run's number of steps, so that it ends on time."""
+    """Changes a timed run's number of steps, so that it ends on time, or early if more time cannot help."""
 
     def __init__(self, run: Run, scored_tokens: float) -> None:
         size = count(run.config.model, run.corpus.vocabulary.rows)
         self.run, self.pace = run, Pace(run.progress.step, evaluation_steps(run.config, scored_tokens), size)
-        self.began = run.clock.now()
+        self.began, self.rises = run.clock.now(), 0
+        self.most = max(run.steps, useful_steps(run.config, run.batches.count))
 
     def is_due(self, step: int) -> bool:
         return self.run.progress.minutes is not None and self.pace.due <= step < self.run.steps
@@ -86,7 +93,25 @@ class Pacer:
         deadline = 60 * (progress.minutes or 0) + progress.allowance
         # With the leader's clock, every rank comes to the same plan.
         total = self.pace.total(progress.step, run.steps, *run.ranks.broadcast((now, deadline)))
+        scarce = f"More time cannot help: the run has read its data {MOST_EPOCHS} times. More data would."
+        run.afterword = scarce if total > self.most else ""
+        self._end_at(min(total, self.most))
+
+    def notice(self, held_out_loss: float | None) -> None:
+        """Once the held-out loss has turned upward, the run anneals and ends, and the clock has no more say."""
+        run, progress = self.run, self.run.progress
+        if held_out_loss is None or progress.minutes is None:
+            return
+        self.rises = self.rises + 1 if held_out_loss > (1 + RISE) * (progress.best_loss or held_out_loss) else 0
+        total = progress.step + math.ceil(ANNEALING * progress.step)
+        if self.rises >= PATIENCE and total < run.steps:
+            progress.minutes = None
+            run.afterword = f"More time cannot help: the held-out loss was rising at step {progress.step:,}."
+            self._end_at(total)
+
+    def _end_at(self, total: int) -> None:
+        run = self.run
         if total != run.steps:
-            run.config = replanned(run.config, progress.step, total)
+            run.config = replanned(run.config, run.progress.step, total)
             if run.folder:
                 run.folder.write_config(run.config)

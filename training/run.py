@@ -73,6 +73,7 @@ class Run:
         self.mixed: Batches | Rehearsal = batches
         # For the user: the model that it starts from, the keys that plait chose, and what else it should know.
         self.origin, self.chosen, self.remarks = "", Values(), list[str]()
+        self.afterword = ""  # why a timed run has ended early
 
     @property
     def steps(self) -> int:

@@ -18,6 +18,7 @@ train:
 optim:
   name: adamw
   lr: 3e-3
+  betas: [0.9, 0.95]
   weight_decay: 0.1
   schedule: wsd
   warmup: 100

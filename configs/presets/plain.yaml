@@ -11,6 +11,7 @@ train:
   batch_size: 16
 optim:
   name: adamw
+  betas: [0.9, 0.95]
   weight_decay: 0.1
   schedule: cosine
   warmup: 100

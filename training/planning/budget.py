@@ -23,6 +23,7 @@ FLOPS_PER_CHARACTER = 2e6
 WIDTHS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
 TOKENS_PER_PARAMETER = 6
 PARAMETERS_PER_DISTINCT_TOKEN = 10  # at most, since a larger model would learn the corpus by heart
+SPARE_PARAMETERS = 600_000  # beyond those
 FEWEST_LAYERS = 2
 WIDTH_PER_LAYER = 64
 WIDE = 256  # from here on, heads have 64 channels instead of 32
@@ -35,14 +36,16 @@ BATCH_TOKENS_RANGE = (512, 1 << 17)
 
 OPTIMIZER = "muon"
 LR_AT_128 = {"muon": 8e-3, "adamw": 3e-3}  # falls as the root of the width
+BETAS = (0.9, 0.99)
 WARMUP_SHARE = 0.02
 
 # Data that is seen many times calls for dropout, and for a weight decay that forgets within an epoch or two.
 FRESH_EPOCHS = 7
-DROPOUT_PER_DOUBLING = 0.05
-MOST_DROPOUT = 0.25
+DROPOUT_PER_DOUBLING = 0.07
 MEMORY_EPOCHS = 1.5
-WEIGHT_DECAY_RANGE = (0.1, 1.0)
+SHORTEST_MEMORY = 50  # steps
+LEAST_WEIGHT_DECAY = 0.1
+MOST_EPOCHS = 60  # even so, the held-out loss gains nothing from more
 
 
 def stand_in(given: Values) -> Values:
@@ -67,17 +70,19 @@ def vocabulary_size(characters: int, flops: float) -> int:
 
 def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
     """For `distinct` training tokens and a vocabulary of `rows`. Keys in `given` are respected and not returned."""
+    distinct = max(distinct, 1)
+    largest = PARAMETERS_PER_DISTINCT_TOKEN * distinct + SPARE_PARAMETERS
 
     def misfit(shape: Values) -> float:
         model = Config.of(shape, given).model
         size, tokens = multiplied(model, rows, model.layers), flops / flops_per_token(model, rows)
-        return abs(math.log(size / min(tokens / TOKENS_PER_PARAMETER, PARAMETERS_PER_DISTINCT_TOKEN * distinct)))
+        return abs(math.log(size / min(tokens / TOKENS_PER_PARAMETER, largest)))
 
     chosen = min((shape_at(width, given) for width in WIDTHS), key=misfit)
-    tokens = flops / flops_per_token(Config.of(chosen, given).model, rows)
+    tokens = min(flops / flops_per_token(Config.of(chosen, given).model, rows), MOST_EPOCHS * distinct)
     window = power_of_two(WINDOW_SCALE * min(tokens, 2 * distinct) ** (1 / 3), *WINDOW_RANGE)
     window = min(window, max(distinct - 1, 1), given.get("model.context", window))
-    chosen |= {"model.seq_len": window, "optim.name": OPTIMIZER, "optim.schedule": "wsd"}
+    chosen |= {"model.seq_len": window, "optim.name": OPTIMIZER, "optim.schedule": "wsd", "optim.betas": BETAS}
 
     config = Config.of(chosen, given)
     batch_tokens = power_of_two(BATCH_SCALE * tokens**0.5, *BATCH_TOKENS_RANGE)
@@ -86,9 +91,9 @@ def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
 
     config = Config.of(chosen, given)
     doublings = max(0.0, math.log2(tokens / distinct / FRESH_EPOCHS))
-    decay = step_tokens(config) / (MEMORY_EPOCHS * distinct * (config.optim.lr or 1))  # forgets in 1 / (lr·decay) steps
-    chosen["model.dropout"] = round(min(DROPOUT_PER_DOUBLING * doublings, MOST_DROPOUT), 2)
-    chosen["optim.weight_decay"] = round(clamp(decay, *WEIGHT_DECAY_RANGE), 2)
+    memory = max(MEMORY_EPOCHS * distinct / step_tokens(config), SHORTEST_MEMORY)  # which is 1 / (lr·decay) steps
+    chosen["model.dropout"] = round(DROPOUT_PER_DOUBLING * doublings, 2)
+    chosen["optim.weight_decay"] = round(max(1 / (memory * (config.optim.lr or 1)), LEAST_WEIGHT_DECAY), 2)
     chosen["optim.warmup"] = math.ceil(WARMUP_SHARE * tokens / step_tokens(config))
     return {name: value for name, value in chosen.items() if name not in given}
 

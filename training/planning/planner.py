@@ -95,7 +95,8 @@ def plan(given: Values, data: DataSize, machine: Machine, source: Checkpoint | N
     steps = length(config, windows)
     if steps is None:
         fitting = round(flops / flops_per_token(config.model, data.rows) / step_tokens(config))
-        steps = max(fitting, FEWEST_TIMED_STEPS if config.train.minutes else FEWEST_STEPS)
+        fewest = FEWEST_TIMED_STEPS if config.train.minutes else FEWEST_STEPS
+        steps = max(min(fitting, useful_steps(config, windows)), fewest)
     config = config.changed(following_length(config, given, steps, data))
     return Plan(config, {name: config.flat()[name] for name in chosen if name not in given}, savings)
 
@@ -106,10 +107,17 @@ def timed_flops(given: Values, speed: float) -> float | None:
 
 def length(config: Config, windows: int) -> int | None:
     """In steps, if the config gives steps or epochs."""
-    if config.train.epochs is None:
-        return config.train.steps
+    return config.train.steps if config.train.epochs is None else steps_in(config.train.epochs, config, windows)
+
+
+def steps_in(epochs: float, config: Config, windows: int) -> int:
     of_the_data = config.train.batch_size * config.train.accumulate * (1 - config.train.rehearsal)
-    return math.ceil(config.train.epochs * windows / of_the_data - 1e-9)
+    return math.ceil(epochs * windows / of_the_data - 1e-9)
+
+
+def useful_steps(config: Config, windows: int) -> int:
+    """Where a run ends, however much time is left."""
+    return max(steps_in(budget.MOST_EPOCHS, config, windows), FEWEST_STEPS)
 
 
 def following_length(config: Config, given: Values, steps: int, data: DataSize) -> Values:

@@ -15,7 +15,7 @@ from plait.model import table
 from plait.training.planning.budget import step_tokens
 from plait.training.planning.memory import estimate, in_units
 from plait.training.recording.folder import Line, lowest, read_metrics
-from plait.training.run import Progress, Run
+from plait.training.run import Run
 from plait.training.scoring.validator import Validator
 
 OVERFIT = 0.01  # the share by which the held-out loss has to be above its lowest
@@ -75,7 +75,8 @@ def saving_memory(savings: Values) -> list[str]:
 
 
 def listed(keys: Values) -> str:
-    return ", ".join(f"{name} {str(value).lower()}" for name, value in keys.items())
+    words = {name: value if isinstance(value, tuple) else [value] for name, value in keys.items()}
+    return ", ".join(" ".join(map(str, [name, *value])).lower() for name, value in words.items())
 
 
 def command(*words: str | Path) -> str:
@@ -88,8 +89,9 @@ def say_stopped(step: int, way_on: str) -> None:
     say(f"Stopped after step {step:,}, and saved. To go on:\n  {way_on}")
 
 
-def say_finished(folder: Path, progress: Progress) -> None:
-    say(f"Took {progress.step:,} steps in {tqdm.format_interval(progress.seconds)}. {outcome(read_metrics(folder))}")
+def say_finished(folder: Path, run: Run) -> None:
+    took = f"Took {run.progress.step:,} steps in {tqdm.format_interval(run.progress.seconds)}."
+    say(f"{took} {outcome(read_metrics(folder))}\n{run.afterword}".strip())
 
 
 def outcome(lines: Sequence[Line]) -> str:
