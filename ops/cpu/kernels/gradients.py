@@ -18,6 +18,7 @@ from plait.ops.cpu.weights import Weight
 SPAN = 512 if AMX else 256  # tokens summed at a time
 TURNED_BYTES = 512 << 10 if AMX else 320 << 10  # of x, which stays in the second cache while the rows go by
 TURNED_CHANNELS = 16  # on their way to int8 at a time
+ADDED_ROWS = 32 if AMX else 6  # of an int8 product at a time, so that dw arrives while the next ones are summed
 SUMMED = 1 << 12  # numbers in one task of `sum_rows`
 
 
@@ -72,12 +73,15 @@ def turn_right(turned: Turned, x: Pointer, channels: int, tokens: int) -> None:
 def add_turned(dw: Pointer, turned: Turned, c: int, rows: int, columns: int, tokens: int, accumulate: int) -> None:
     right = at(turned.right, c // PANEL)
     if per_word(right) == 4:
-        product(turned.sums, turned.left, right, rows, whole_vectors(columns), tokens, False)
         scales = load_run(turned.right_scales, c, columns)
-        for r in range(rows):
-            prefetch(at(dw, r), PANEL)
-            term = unrounded(turned.sums[r], turned.left_scales, r) * scales
-            store_run(at(dw, r), 0, load_run(at(dw, r), 0, columns) + term if accumulate else term, columns)
+        for first in range(0, rows, ADDED_ROWS):
+            height = min(ADDED_ROWS, rows - first)
+            for r in range(first, first + height):
+                prefetch(at(dw, r), PANEL)
+            product(turned.sums, at(turned.left, first), right, height, whole_vectors(columns), tokens, False)
+            for r in range(first, first + height):
+                term = unrounded(turned.sums[r - first], turned.left_scales, r) * scales
+                store_run(at(dw, r), 0, load_run(at(dw, r), 0, columns) + term if accumulate else term, columns)
     else:
         product(dw, turned.left, right, rows, columns, tokens, accumulate)
 
@@ -152,7 +156,7 @@ def turned(kind: str, columns: int) -> Turned:
         left_scales=scratch_matrix("f32", 2, 2 * BLOCK),
         right_scales=scratch_matrix("f32", 2, columns),
         work=scratch_matrix("f32", TURNED_CHANNELS, SPAN),
-        sums=Scratch("f32", PANEL, 1, 2 * BLOCK),
+        sums=Scratch("f32", PANEL, 1, ADDED_ROWS),
     )
 
 
