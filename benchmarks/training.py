@@ -80,23 +80,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", help=parse_shape.__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--precision", default="auto", choices=["auto", "int8", "bf16", "fp32"], help="plait's")
+    parser.add_argument("--precisions", nargs="+", default=["auto"], help="plait's")
     parser.add_argument("--modes", nargs="+", help="the peer's modes, of which the fastest counts")
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--rounds", type=int, default=1, help="alternations; each side's median counts")
     args = parser.parse_args()
     modes = args.modes or [
-        "graph-bf16" if args.device == "cuda" else "compile-fp32" if args.precision == "fp32" else "compile-bf16"
+        "graph-bf16" if args.device == "cuda" else "compile-fp32" if args.precisions == ["fp32"] else "compile-bf16"
     ]
     print("| shape | plait tokens/s | PyTorch tokens/s | ratio | plait MiB | PyTorch MiB |\n" + "| --- " * 6 + "|")
     for name in args.shapes:
-        shape, ours, theirs = parse_shape(name), [], []
+        shape, ours, theirs = parse_shape(name), {precision: [] for precision in args.precisions}, []
         for _ in range(args.rounds):
             runs = [time_peer(shape, mode, args.device, args.seconds) for mode in modes]
             theirs.append(max(runs, key=lambda found: found["tokens_per_s"]))
             steps = round(2 * args.seconds * theirs[-1]["tokens_per_s"] / (shape.batch * shape.seq))
-            ours.append(time_plait(shape, ["--device", args.device, "--precision", args.precision], steps))
-        print_row(str(shape) if name.startswith("random") else name, ours, theirs)
+            for precision, runs in ours.items():
+                runs.append(time_plait(shape, ["--device", args.device, "--precision", precision], steps))
+        for precision, runs in ours.items():
+            print_row(f"{shape if name.startswith('random') else name}, {precision}", runs, theirs)
 
 
 if __name__ == "__main__":
