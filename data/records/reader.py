@@ -10,8 +10,8 @@ from plait.configs.schema import DataConfig
 from plait.data.files.contents import listing
 from plait.data.pieces import Piece, Unfaithful, counts
 from plait.data.records import fields, messages
-from plait.data.records.fields import Blank, Record, Unusable, field_name
-from plait.data.records.forms import as_context, form_of
+from plait.data.records.fields import Blank, Record, Template, Unusable, field_name
+from plait.data.records.forms import ANSWERS, CHATS, as_context, form_of
 
 LABELS = ("label", "kto_tag")
 KNOWN = "text; messages; prompt and completion; instruction and output; question and answer; chosen and rejected"
@@ -65,13 +65,14 @@ class RecordReader:
 
     def plan(self, given: tuple[str, ...], row: Record) -> Callable[[Record, str], Piece]:
         names = tuple(map(field_name, given))
-        if not (form := form_of(names, *self.templates)):
-            if whole := form_of(set(map(field_name, row)), *self.templates):
+        templates = self.templates if self.templates[1] else self.implied(set(map(field_name, row)))
+        if not (form := form_of(names, *templates)):
+            if whole := form_of(set(map(field_name, row)), *templates):
                 raise Blank(f"have an empty {next(name for name in whole.needs if name not in names)!r}")
-            wanted = [name for template in self.templates if template for name in template.names if name not in names]
+            wanted = [name for template in templates if template for name in template.names if name not in names]
             lacks = wanted[0] if wanted else "completion" if "prompt" in names else "text"
             raise Unusable(f"the record has no field {lacks!r}; it has {listing(list(row)) or 'none'}.")
-        marks = () if self.templates[1] else ("weight", *(LABELS if "text" not in form.needs else ()))
+        marks = () if templates[1] else ("weight", *(LABELS if "text" not in form.needs else ()))
         unused = set(names) - {*form.needs, *form.reads, *marks}
         self.findings.unused |= unused
         if form.needs == ("text",) and "label" in unused:
@@ -91,6 +92,14 @@ class RecordReader:
             self.plans.clear()
         self.plans[given] = fold if media or marked or names != given else form.fold
         return self.plans[given]
+
+    def implied(self, names: set[str]) -> tuple[Template | None, Template | None]:
+        """A `label` beside one field that plait does not know can only be the answer to that field."""
+        others = names - {"label", "id", "text", "weight", *CHATS, *ANSWERS, *messages.MEDIA}
+        if len(names) != 2 or "label" not in names or not others or {"{", "}"} & set(*others):
+            return None, None
+        self.findings.hint = f"The model learns to answer each {min(others)!r} with its 'label'."
+        return Template(f"{{{min(others)}}}"), Template("{label}")
 
     def weighed(self, piece: Piece, record: Record, marks: tuple[str, ...]) -> Piece:
         """With the record's weight, which is negative if its label says that the answer is bad."""

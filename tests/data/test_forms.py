@@ -133,6 +133,15 @@ def test_steps_are_bad_if_any_is(tmp_path):
     assert signed(read(tmp_path, *rows)) == ("\na b" + EOT,) * 2
 
 
+def test_a_label_beside_one_unknown_field_is_its_answer(tmp_path):
+    prepared = prepare(save(tmp_path / "a.csv", "Label,Remark\nfalse,dull\n,lost\ntrue,fine\n"))
+    assert signed(prepared) == ("false<|endoftext|>true<|endoftext|>", "")
+    assert "The model learns to answer each 'remark' with its 'label'." in prepared.notes
+    for row in ({"id": "7", "label": "a"}, {"image": "a.png", "label": "a"}, {"a": "b", "c": None, "label": "d"}):
+        with pytest.raises(UserError, match="has no field"):
+            prepare(save(tmp_path / "b.jsonl", [row]))
+
+
 def test_labels_that_are_no_verdicts(tmp_path):
     rows = [{"prompt": "a", "completion": "b", "label": label} for label in (0, 2)]
     with pytest.raises(UserError, match=r"'label' is 0 in .*line 1 and 2 in .*line 2"):
