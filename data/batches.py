@@ -31,14 +31,8 @@ class Batch(NamedTuple):
 
     @classmethod
     def joined(cls, batches: list["Batch"]) -> "Batch":
-        """One after another. A stream's tokens see all before them, and are in no record."""
-        filled = [
-            batch._replace(
-                starts=np.zeros_like(batch.tokens) if batch.starts is None else batch.starts,
-                records=np.full_like(batch.tokens, -1) if batch.records is None else batch.records,
-            )
-            for batch in batches
-        ]
+        """One after another. A stream's window becomes one record."""
+        filled = [[np.zeros_like(batch.tokens) if each is None else each for each in batch] for batch in batches]
         return cls(*map(np.concatenate, zip(*filled, strict=True)))
 
 

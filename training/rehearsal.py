@@ -16,6 +16,7 @@ from plait.data.corpus import Corpus
 from plait.data.splits import Records
 from plait.model.generation import complete
 from plait.model.parameters import Parameters
+from plait.training.update.objectives import Objective, Weighted
 
 Chat: TypeAlias = tuple[list[int], list[int]]  # the ids of a prompt and of its answer, or of that answer's start
 
@@ -29,7 +30,7 @@ QUESTION_TOKENS, ANSWER_TOKENS = 16, 32  # at most
 REPEATS = 3  # of each chat in a run, since writing one costs about as much as training on it
 CHATS_RANGE = (8, 256)
 OWN_SYSTEM_EVERY = 4  # one chat in so many is not put under the system prompt that the data's chats share
-WEIGHT = 1.0  # of a sequence of chats in the loss, against one of the data
+WEIGHT = 0.25  # of a sequence of chats, against one of the data. With more, the model drifts towards those few chats.
 
 
 def write_chats(weights: Parameters, corpus: Corpus, config: Config) -> list[Chat]:
@@ -69,7 +70,7 @@ class Rehearsal:
         counted = np.concatenate([[0] * len(prompt) + [1] * len(answer) for prompt, answer in chats])
         # Answers of one word would otherwise count for nothing beside these.
         density = np.abs(corpus.train.weights).mean() if isinstance(corpus.train, Records) else 1
-        weights = (counted * (WEIGHT * density / counted.mean())).astype(np.float32)
+        weights = (counted * (density / counted.mean())).astype(np.float32)
         lengths, never = np.array([len(prompt) + len(answer) for prompt, answer in chats]), np.zeros(len(chats), bool)
         self.chats = Batches(Records(ids, weights, lengths, never, never), data.vocabulary, data.seq_len)
 
@@ -81,5 +82,12 @@ class Rehearsal:
         if until == before:
             return parts[0]
         chats = self.chats.stretch(seed, before, until)
-        parts.append(chats._replace(records=None))
-        return Batch.joined(parts)
+        return Batch.joined([*parts, chats._replace(records=np.full_like(chats.tokens, -1))])
+
+
+def with_lighter_chats(objective: Objective, batch: Batch) -> Weighted:
+    """The chats are the sequences that hold no record. A step may have nothing else, so this follows the averaging."""
+    loss_weights, loss = objective(batch)
+    if batch.records is not None:
+        loss_weights[(batch.records < 0).all(1)] *= WEIGHT
+    return Weighted(loss_weights, loss)

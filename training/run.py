@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
@@ -22,7 +23,7 @@ from plait.training.clock import Clock
 from plait.training.hardware.ranks import Ranks
 from plait.training.planning.budget import step_tokens
 from plait.training.recording.folder import Line, RunFolder
-from plait.training.rehearsal import Chat, Rehearsal, write_chats
+from plait.training.rehearsal import Chat, Rehearsal, with_lighter_chats, write_chats
 from plait.training.scoring.evaluation import Scorer
 from plait.training.scoring.reference import reference
 from plait.training.update.preferences import Preferences
@@ -98,6 +99,7 @@ class Run:
             progress.chats = write_chats(self.weights, self.corpus, self.config)
         progress.chats = self.ranks.broadcast(progress.chats)
         self.mixed = Rehearsal(self.batches, self.corpus, progress.chats, train.rehearsal)
+        self.optimize.objective = partial(with_lighter_chats, self.optimize.objective)
 
     def batch(self, step: int) -> Batch:
         train = self.config.train

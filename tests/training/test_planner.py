@@ -69,13 +69,13 @@ def test_the_context_is_the_sources_and_the_window_holds_what_it_and_the_memory_
 @pytest.mark.parametrize(
     ("given", "start", "rows", "expected"),
     [
-        ({}, source(), 512, (16, 16, 3e-3)),
-        ({"lora.rank": 4}, source(), 512, (4, 4, 3e-3)),
+        ({}, source(), 512, (16, 16, 2e-3)),
+        ({"lora.rank": 4}, source(), 512, (4, 4, 2e-3)),
         ({"lora.rank": 0}, source(), 512, (0, None, 4e-4)),
         ({}, source({"step": 5}), 512, (0, None, 4e-4)),
-        ({}, source({"step": 5}, **{"model.layers": 200}), 512, (16, 16, 3e-3)),
+        ({}, source({"step": 5}, **{"model.layers": 200}), 512, (16, 16, 2e-3)),
         ({}, source({"step": 5}, **{"model.layers": 200}), 513, (0, None, 4e-4)),
-        ({}, source({"step": 5}, **{"lora.rank": 8, "lora.alpha": 32}), 512, (8, 32, 3e-3)),
+        ({}, source({"step": 5}, **{"lora.rank": 8, "lora.alpha": 32}), 512, (8, 32, 2e-3)),
     ],
 )
 def test_what_a_fine_tune_trains(given, start, rows, expected):

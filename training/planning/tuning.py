@@ -23,12 +23,13 @@ ENOUGH_STEPS = 150
 MOST_EPOCHS = 10
 
 REHEARSAL = 0.2
+BETAS = (0.9, 0.999)  # with a long memory, Adam's steps shrink once the task is learned, and the model stays itself
 BETA = 0.1
 PAIRS_LR = 0.1  # times the rate for answers, since DPO's loss does not keep the chosen answer likely
 TWIN = 0.95  # the cosine between two rows of the head that pretraining never told apart
 
 RANK = 16
-ADAPTER_LR = 3e-3
+ADAPTER_LR = 2e-3
 SMALL = 10**8  # parameters; with fewer a model knows too little to rehearse, and one of plait's own is tuned whole
 FULL_LR = 4e-4  # much lower, and a base model does not learn to end its turn in one short epoch
 LR_WIDTH = 640  # beyond which both rates fall in proportion
@@ -73,7 +74,7 @@ def choose(given: Values, source: Checkpoint, rows: int, pairs: bool) -> Values:
     if given.get("train.rehearsal") and not chats:
         raise UserError(f"train.rehearsal needs a model that can chat, and {given['init']} has no chat template.")
     if chats and not pairs and count(model, rows) >= SMALL and ends_its_turns(source.tokenizer):
-        chosen["train.rehearsal"] = REHEARSAL
+        chosen |= {"train.rehearsal": REHEARSAL, "optim.betas": BETAS}
     return chosen
 
 
