@@ -43,6 +43,7 @@ WARMUP_SHARE = 0.02
 FRESH_EPOCHS = 7
 DROPOUT_PER_DOUBLING = 0.07
 MEMORY_EPOCHS = 1.5
+FORGETFUL_EPOCHS = 15  # beyond which that memory shortens as the root of the epochs
 SHORTEST_MEMORY = 50  # steps
 LEAST_WEIGHT_DECAY = 0.1
 MOST_EPOCHS = 60  # even so, the held-out loss gains nothing from more
@@ -91,7 +92,8 @@ def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
 
     config = Config.of(chosen, given)
     doublings = max(0.0, math.log2(tokens / distinct / FRESH_EPOCHS))
-    memory = max(MEMORY_EPOCHS * distinct / step_tokens(config), SHORTEST_MEMORY)  # which is 1 / (lr·decay) steps
+    remembered = MEMORY_EPOCHS * distinct * min(1.0, FORGETFUL_EPOCHS * distinct / tokens) ** 0.5  # tokens
+    memory = max(remembered / step_tokens(config), SHORTEST_MEMORY)  # in steps, which is 1 / (lr·decay)
     chosen["model.dropout"] = round(DROPOUT_PER_DOUBLING * doublings, 2)
     chosen["optim.weight_decay"] = round(max(1 / (memory * (config.optim.lr or 1)), LEAST_WEIGHT_DECAY), 2)
     chosen["optim.warmup"] = math.ceil(WARMUP_SHARE * tokens / step_tokens(config))
