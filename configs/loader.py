@@ -88,7 +88,7 @@ def load(name: str) -> Values:
 
 def reusable(saved: Values) -> Values:
     """A run's config.yaml, without the values that only follow other keys, so that they go on following them."""
-    values = {"lora.rank": 0} | saved  # a file from before LoRA tuned every weight
+    values = {"lora.rank": 0, "train.rehearsal": 0.0} | saved  # a file without these keys is of a run that had neither
     if not values.get("init") and (values.get("model.context") or 0) <= (values.get("model.seq_len") or 0):
         values["model.context"] = None
     if values.get("lora.alpha") == values["lora.rank"]:

@@ -15,7 +15,7 @@ from plait.model.parameters import Parameters
 from plait.model.sampling import sample
 from plait.model.table import depth
 
-PASS_PER_SEQUENCE = 16  # a step with this share of a full pass's tokens is no longer bound by reading the weights
+PASS_PER_SEQUENCE = 8  # a step with this share of a full pass's tokens is no longer bound by reading the weights
 CACHE_SHARE = 0.25  # of the free memory, at most
 CACHE_PADDING = 128  # tokens that a sequence's cache has beyond its window, roughly
 

@@ -7,7 +7,7 @@ print(plait.load(run).generate("It was"))
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Model", "UserError", "load", "train"]
 
 # A wheel holds every folder inside this package, and a checkout has them beside it. The links here show the same to
