@@ -1,10 +1,10 @@
-"""Draws docs/speed.svg from the bf16 rows of the table of training speeds in docs/performance.md."""
+"""Draws docs/speed.svg from the rows in `auto` of the table of training speeds in docs/performance.md."""
 
 import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-ROW = re.compile(r"^\| `(\S+)`(, 2 streams)? \| bf16 \|.*?\| ([\d.]+)× ", re.MULTILINE)
+ROW = re.compile(r"^\| `(\S+)`(, 2 streams)? \| auto \|.*?\| ([\d.]+)× ", re.MULTILINE)
 LEFT, TOP, PITCH, UNIT = 130, 36, 24, 110  # pixels; UNIT is the peer's speed
 
 

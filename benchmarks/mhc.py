@@ -16,9 +16,8 @@ SIZES = {
     "15m": "--model.dim 384 --model.layers 8 --model.heads 6 --model.seq_len 256 --train.batch_size 32 "
     "--data.vocab_size 4096 --optim.lr 3e-3",
 }
-COMMON = (
-    "--optim.name muon --optim.schedule wsd --optim.router_lr 0.1 --train.eval_every 1000000 --train.eval_tokens 200000"
-)
+COMMON = "--optim.name muon --optim.schedule wsd --optim.router_lr 0.1 --precision bf16"
+SCORING = "--train.eval_every 1000000 --train.eval_tokens 200000"
 VARIANTS = {
     "plain": "",
     "2 streams": "--model.mhc.streams 2",
@@ -34,7 +33,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000, help="of the plain model")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     args, extra = parser.parse_known_args()
-    flags = {name: [*f"{SIZES[args.size]} {COMMON} {own}".split(), *extra] for name, own in VARIANTS.items()}
+    shared = [*f"plain {SIZES[args.size]} {COMMON} {SCORING}".split(), *extra]
+    flags = {name: [*shared, *own.split()] for name, own in VARIANTS.items()}
     ms = {name: json.loads(run([*PLAIT, "bench", *flags[name], "--json"])[0])["ms"] for name in VARIANTS}
     lengths = {name: (args.steps, round(args.steps * ms["plain"] / ms[name])) for name in VARIANTS}
 

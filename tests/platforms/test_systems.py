@@ -44,18 +44,18 @@ def logged(run):
 
 
 def test_training_goes_on_saving_beside_chat_sample_and_export(tmp_path):
-    run, often = tmp_path / "run", ["--train.save_every", 20, "--train.eval_every", 20]
+    run, often = tmp_path / "run", ["--train.save_every", 100, "--train.eval_every", 100]
     flags = [*tiny(prose(tmp_path)), "--model.seq_len", 64, "--train.steps", 10**6, "--out", run, *often]
     with (tmp_path / "log").open("w") as log, spawn(*flags, stderr=log) as training:
         try:
-            wait_for_lines(run, 21, training)
+            wait_for_lines(run, 101, training)
             with spawn("chat", run / "last.safetensors", "--tokens", 4, *MACHINE, stdin=subprocess.PIPE) as chat:
                 assert "Loaded" in chat.stderr.readline()
-                wait_for_lines(run, logged(run) + 41, training)
+                wait_for_lines(run, logged(run) + 201, training)
                 assert "Traceback" not in chat.communicate("the\n")[1] and chat.returncode == 0
             run_plait("sample", run, "--tokens", 4, *MACHINE, cwd=tmp_path)
             run_plait("export", run, "exported", cwd=tmp_path)
-            wait_for_lines(run, logged(run) + 21, training)
+            wait_for_lines(run, logged(run) + 101, training)
         finally:
             training.kill()
 
