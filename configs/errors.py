@@ -44,3 +44,8 @@ def run_command(main: Callable[[list[str]], None], argv: list[str]) -> None:
 def fail(message: str, status: int = 2) -> NoReturn:
     say(f"error: {message}")
     sys.exit(status)
+
+
+def install_advice(extra: str) -> str:
+    wanted = f'".[{extra}]"'  # double quotes suit Windows' shell too
+    return f"Install plait with its extra `{extra}`: in a clone, pipx install --force {wanted} or pip install {wanted}"

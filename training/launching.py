@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from plait.configs.errors import UserError
+from plait.configs.errors import UserError, install_advice
 from plait.configs.keys import Values
 from plait.configs.schema import Config
 from plait.data.splits import Question
@@ -84,10 +84,7 @@ def joined() -> AbstractContextManager[Ranks]:
     if launched == 1 and (sizes or "PMIX_RANK" not in os.environ):  # PMIx alone does not say how many there are
         return nullcontext(Ranks())
     if not find_spec("mpi4py"):
-        raise UserError(
-            "This was launched as one of several ranks, but mpi4py is missing. "
-            "Install plait with its extra `mpi`: in a clone, pip install '.[mpi]'"
-        )
+        raise UserError(f"This was launched as one of several ranks, but mpi4py is missing. {install_advice('mpi')}")
     from plait.training.hardware.mpi import world
 
     return world(launched)

@@ -7,7 +7,7 @@ from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from plait.configs.errors import UserError
+from plait.configs.errors import UserError, install_advice
 from plait.configs.keys import Values
 from plait.configs.schema import Config, Hardware
 from plait.configs.terminal import say
@@ -134,7 +134,7 @@ def copy_with_context(given: Values) -> Path:
 def open_hardware(config: Config, ranks: Ranks, stack: ExitStack) -> tuple[Ops, int]:
     """The back end, and its threads. First it refuses a config that needs a missing extra."""
     if config.train.tensorboard and not find_spec("tensorboardX"):
-        raise UserError("train.tensorboard needs plait's extra `tensorboard`: in a clone, pip install '.[tensorboard]'")
+        raise UserError(f"train.tensorboard needs tensorboardX. {install_advice('tensorboard')}")
     threads = ranks.threads(config.threads) or usable_cores()
     ops = ranks.leader_first(lambda: choose_device(config.device, config.precision, threads))
     stack.callback(ops.release)

@@ -4,6 +4,7 @@ import os
 import sys
 from importlib.util import find_spec
 
+from plait.configs.errors import install_advice
 from plait.ops.devices import has_gpu, unavailable
 from plait.ops.interface import Ops
 
@@ -17,9 +18,7 @@ def create(precision: str, threads: int | None) -> Ops:
     if not interpreted and sys.platform != "linux":
         raise unavailable("cuda", "it needs Linux. On Windows, install plait inside WSL 2")
     if not (find_spec("torch") and find_spec("triton")):
-        raise unavailable(
-            "cuda", "its libraries are missing. Install plait with its extra `cuda`: in a clone, pip install '.[cuda]'"
-        )
+        raise unavailable("cuda", f"its libraries are missing. {install_advice('cuda')}")
 
     import torch
 
