@@ -121,8 +121,11 @@ def replaceable(out: Path, checkpoint: Checkpoint, force: bool) -> set[str]:
     """The files in `out`. Raises UserError unless they are an earlier export that nothing is known to need."""
     if out.is_file():
         raise UserError(f"{out} is a file, and a Hugging Face model is a folder. Choose another name.")
-    if out.suffix == ".safetensors" and not out.is_dir():
-        raise UserError(f"A Hugging Face model is a folder, with model.safetensors in it. Try {out.with_suffix('')}.")
+    if out.suffix in (".safetensors", ".onnx", ".pt", ".pth") and not out.is_dir():
+        raise UserError(
+            f"plait writes no lone {out.suffix} file. A Hugging Face model is a folder, with model.safetensors in it: "
+            f"try {out.with_suffix('')}."
+        )
     present = {name for name in os.listdir(out) if not name.startswith(".")} if out.is_dir() else set()
     if not present:
         return present

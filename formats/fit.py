@@ -26,16 +26,18 @@ def nearest(model: ModelConfig, families: Iterable[Family]) -> tuple[Family, lis
         ((family, differences(model, read_model(write_model(model, family)))) for family in candidates),
         key=lambda pair: len(pair[1]),
     )
-    found = [f"{difference} in the nearest architecture, {family.model_type}" for difference in differing]
+    found = [f"{difference} in the nearest model_type that it has, {family.model_type}" for difference in differing]
     return family, found or strange_tensors(model)
 
 
 def differences(model: ModelConfig, other: ModelConfig) -> list[str]:
     """The keys by which two models compute different things."""
-    theirs = behaviour(other)
+    ours, theirs = behaviour(model), behaviour(other)
+    if ours["mhc.streams"] != theirs["mhc.streams"]:  # the keys that go with it would say the same again
+        theirs |= {name: ours[name] for name in ("mhc.iters", "mhc.pre_scale", "mhc.layers")}
     return [
         f"model.{name} is {shown(value)}, but {shown(theirs[name])}"
-        for name, value in behaviour(model).items()
+        for name, value in ours.items()
         if value != theirs[name]
         and not (isinstance(value, float) and math.isclose(value, theirs[name] or math.inf, rel_tol=1e-7))
     ]

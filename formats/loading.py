@@ -29,7 +29,8 @@ def open_model(model: str) -> Checkpoint:
         return open_checkpoint(path)
     if not os.path.isdir(path):
         if os.path.isdir(path.parent):  # a slip such as runs/typo, which is no question for the hub
-            raise UserError(f"There is no file or folder {model}.")
+            hint = f"Did you mean runs/{model}?" if os.path.isdir(f"runs/{model}") else "A hub id reads OWNER/NAME."
+            raise UserError(f"There is no file or folder {model}. {hint}")
         return open_hub(model)
     if (path / BEST).is_file() or (path / LAST).is_file():
         return open_run(path)

@@ -1,5 +1,5 @@
 '''Talk to a model. A line is a message, and so are several lines between """ and """.
-/new forgets the conversation, Ctrl-C cuts a reply short, and Ctrl-D leaves.'''
+/new forgets the conversation, Ctrl-C cuts a reply short, and /quit or Ctrl-D leaves.'''
 
 import json
 import sys
@@ -34,6 +34,8 @@ def main(argv: list[str]) -> None:
     if arguments.json:
         generator.decoder.warm_up(TYPICAL_MESSAGE)
     for message in messages():
+        if message == "/quit":
+            break
         if message == "/new":
             conversation.forget()
             continue

@@ -43,7 +43,8 @@ def close(folder: Path, config: Config, questions: list[Question], held_out: boo
     tokenizer = model.checkpoint.tokenizer
     after = tried(model, tokenizer, questions if short else questions[:SHOWN], general=bool(config.init))
     text = "\n\n".join(map(str, after.answers[:SHOWN])) or sample(model, config.seed)
-    say(f"{'Held-out' if held_out else 'Training'} records, and its answers:\n" if questions else "A sample:\n")
+    records = "held-out records" if held_out else "training records"
+    say(f"Its answers to some {records}:\n" if questions else "A sample:\n")
     with suppress(OSError):
         show(text)
     del model
@@ -55,8 +56,7 @@ def close(folder: Path, config: Config, questions: list[Question], held_out: boo
     say("")
     if short:
         earlier = f", and {right(before)} before tuning" if before else ""
-        records = "held-out" if held_out else "training"
-        say(f"Exact match: {right(after)} of {len(questions)} {records} records{earlier}.")
+        say(f"Exact match: {right(after)} of {len(questions)} {records}{earlier}.")
     if before and before.general_loss and after.general_loss:
         moved = f"from {before.general_loss:.2f} to {after.general_loss:.2f}"
         say(f"On general text (a page of a novel), the loss went {moved}.")

@@ -1,5 +1,6 @@
 """Write a model as a Hugging Face folder, as GGUF for llama.cpp and Ollama, or for llama2.c."""
 
+import shlex
 from pathlib import Path
 
 from plait.configs.flags import Parser
@@ -26,3 +27,5 @@ def main(argv: list[str]) -> None:
     format = args.format or format_of(args.out)
     written = export(checkpoint, args.out.expanduser(), format, args.dtype, args.force, args.adapter)
     say(f"Wrote {' and '.join(map(str, written))} ({format}, {args.dtype})")
+    if format == "gguf" and not args.adapter:
+        say(f"For Ollama:\n  {shlex.join(['ollama', 'create', written[0].stem, '-f', written[1].as_posix()])}")

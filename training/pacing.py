@@ -93,7 +93,7 @@ class Pacer:
         deadline = 60 * (progress.minutes or 0) + progress.allowance
         # With the leader's clock, every rank comes to the same plan.
         total = self.pace.total(progress.step, run.steps, *run.ranks.broadcast((now, deadline)))
-        scarce = f"More time cannot help: the run has read its data {MOST_EPOCHS} times. More data would."
+        scarce = f"More time cannot help: the run has read its data {MOST_EPOCHS} times or more. More data would."
         run.afterword = scarce if total > self.most else ""
         self._end_at(min(total, self.most))
 

@@ -152,6 +152,8 @@ def _advice(record: Record) -> str:
     usable = [name for name in usable if field_name(name) not in ("id", "weight", *messages.MEDIA)]
     quoted = [shlex.quote(f"{{{field_name(name)}}}") for name in usable]
     advice = f"Its fields are {listing(list(record)) or 'none'}. The known ones are: {KNOWN}."
+    if any(len(name.split()) > 3 for name in record):
+        advice += "\nIf those are an example and not names, add a header row above it, such as: prompt,completion"
     if len(usable) > 1:
         advice += f"\nTo learn one field from another, add: --data.prompt {quoted[0]} --data.completion {quoted[-1]}"
     if usable:

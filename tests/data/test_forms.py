@@ -142,6 +142,11 @@ def test_a_label_beside_one_unknown_field_is_its_answer(tmp_path):
             prepare(save(tmp_path / "b.jsonl", [row]))
 
 
+def test_a_table_without_a_header_is_told_so(tmp_path):
+    with pytest.raises(UserError, match="add a header row"):
+        prepare(save(tmp_path / "a.csv", "I was charged twice,billing\nwhere is my parcel,shipping\n"))
+
+
 def test_labels_that_are_no_verdicts(tmp_path):
     rows = [{"prompt": "a", "completion": "b", "label": label} for label in (0, 2)]
     with pytest.raises(UserError, match=r"'label' is 0 in .*line 1 and 2 in .*line 2"):

@@ -147,3 +147,5 @@ def test_the_command_says_what_it_read_and_wrote(plait, tmp_path):
     assert "last.safetensors, step 12" in done.stderr
     assert (tmp_path / "naïve model.gguf").read_bytes().startswith(b"GGUF")
     assert "data.tokenizer" in plait("export", ".", "out", "--format", "llama2c", status=2).stderr
+    assert "ollama create other -f other.Modelfile" in plait("export", ".", "other.gguf").stderr
+    assert "no lone .onnx file" in plait("export", ".", "model.onnx", status=2).stderr

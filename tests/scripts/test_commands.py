@@ -98,7 +98,7 @@ def test_eval_names_a_file_that_is_too_short(plait, words, tmp_path):
 
 
 def test_chat_answers_stops_and_outlasts_its_context(plait, talker):
-    done = plait("chat", talker, "--temperature", 0, stdin="ping\ntick\n\ntick\nping\n/new\ntick\n")
+    done = plait("chat", talker, "--temperature", 0, stdin="ping\ntick\n\ntick\nping\n/new\ntick\n/quit\nping\n")
     assert done.stdout.splitlines() == ["pong", "tock", "tock", "pong", "tock"]
     assert "context holds 72" in plait("chat", talker, stdin="ping" * 30, status=2).stderr
 

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import plait
+from plait.configs import loader
 from tests.training.runs import series
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
@@ -52,6 +53,7 @@ def test_its_config_repeats_it_and_with_init_still_tunes_every_weight(old):
         data={"tokenizer": None, "vocab_size": None},
     )
     config = yaml.safe_load((tuned / "config.yaml").read_text())
+    assert loader.load(str(old / "tuned" / "config.yaml"))["train.rehearsal"] == 0
     assert (config["lora"]["rank"], config["model"]["seq_len"], config["model"]["context"]) == (0, 16, 32)
 
 

@@ -40,7 +40,7 @@ def introduce(run: Run, validator: Validator, folder: Path) -> None:
         "Plan": f"{'about ' * (run.progress.minutes is not None)}{run.steps:,} steps of {sequences} x {model.seq_len} "
         f"tokens ({epochs:,.2f} epochs); {optim.name}, lr {optim.lr:g}",
         "Chosen": listed(run.chosen),
-        "Exports": ", ".join(exportable(model, corpus.tokenizer)),
+        "Exports": ", ".join(exportable(model, corpus.tokenizer)) or "none",
     }
     say("\n".join(f"{name:<9}{text}" for name, text in rows.items() if text))
     for note in [
