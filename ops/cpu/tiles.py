@@ -8,7 +8,7 @@ from itertools import product
 from llvmlite import ir
 
 from plait.ops.cpu.language import ITEM_BYTES, Address, primitive
-from plait.ops.cpu.processor import AMX, ARM, BF16, BFDOT, BYTE_PAIRS, INT8, LANES, LINE, TILE_ROWS, TILE_VECTORS, VNNI
+from plait.ops.cpu.processor import AMX, BF16, BFDOT, BYTE_PAIRS, LANES, LINE, TILE_ROWS, TILE_VECTORS, VNNI
 from plait.ops.cpu.vector import (
     BYTES,
     F32,
@@ -103,12 +103,7 @@ def add_byte_products(b: Builder, total: Value, x: Value, y: Value) -> Value:
         names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if LANES > 8 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
         pairs = invoke(b, f"llvm.x86.{names[0]}", shorts, y, x)
         return b.add(total, invoke(b, f"llvm.x86.{names[1]}", total.type, pairs, shorts([1] * 2 * LANES)))
-    if ARM and INT8:
-        return invoke(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, x, y)
-    products = b.mul(*(b.sext(v, ir.VectorType(I32, 4 * LANES)) for v in (x, y)))
-    for place in range(4):
-        total = b.add(total, shuffle(b, products, products, range(place, 4 * LANES, 4)))
-    return total
+    return invoke(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, x, y)
 
 
 def plus(b: Builder, kind: str, x: Value, y: Value) -> Value:

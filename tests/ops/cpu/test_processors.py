@@ -50,6 +50,18 @@ def test_the_whole_model_conforms(processor, precision):
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+def test_without_int8_products_it_names_the_precision_to_use(plait):
+    assert "Use --precision fp32" in plait("bench", "--precision", "int8", status=2, env=GENERIC).stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+def test_int8_on_plain_avx2():
+    command = [sys.executable, "-m", "pytest", "-q", "tests/ops/cpu/test_int8.py"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | AVX2, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
 def assembly(triple, name, features, settings, symbol):
     """With the object code emitted too, since only that checks inline assembly."""
     command = [sys.executable, "-c", ASSEMBLE, triple, name, features, f"dict({settings})", f"plait.ops.cpu.{symbol}"]
