@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -60,6 +61,8 @@ def free_memory() -> int:
 def peak_memory() -> int:
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux" and (found := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())):
+        return int(found[1]) << 10  # ru_maxrss would start from the memory of the process that launched this one
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -42,7 +42,7 @@ def close(folder: Path, config: Config, questions: list[Question], held_out: boo
     model = load(folder, **config.hardware())
     tokenizer = model.checkpoint.tokenizer
     after = tried(model, tokenizer, questions if short else questions[:SHOWN], general=bool(config.init))
-    text = "\n\n".join(map(str, after.answers[:SHOWN])) or sample(model, config.seed)
+    text = "\n\n".join(map(str, list(dict.fromkeys(after.answers))[:SHOWN])) or sample(model, config.seed)
     records = "held-out records" if held_out else "training records"
     say(f"Its answers to some {records}:\n" if questions else "A sample:\n")
     with suppress(OSError):

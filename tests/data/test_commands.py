@@ -41,7 +41,8 @@ def test_a_run_on_prompts_ends_with_an_answer_to_one(plait, tmp_path):
         [{"prompt": "So, well? ", "completion": "no"}, {"prompt": "\x1bWell? ", "completion": "yes"}] * 4,
     )
     done = plait("train", "--data", path, "--data.tokenizer", "byte", "--train.steps", 150, *TINY, *QUICK)
-    assert done.stdout == "\x1bWell? yes\n"
+    assert done.stdout.startswith("  prompt    \x1bWell?\n  expected  yes\n  got       yes\n")
+    assert done.stdout.count("Well?") == 1
 
 
 def test_the_preview_has_the_context_that_the_run_would_choose(plait, tmp_path):

@@ -145,14 +145,15 @@ def test_a_reader_keeps_its_weights_while_the_run_saves_again(saved):
 def test_saving_and_exporting_hold_no_copy_of_the_model(tmp_path):
     random_model("sentencepiece", dim=192, hidden=512, layers=12).save(tmp_path / "first")
     loaded = Checkpoint.load(tmp_path / "first")
-    export(random_model(), tmp_path / "imports.gguf", "gguf", "bf16")  # so that loading the libraries is not counted
-    tracemalloc.start()
-    loaded.save(tmp_path / "second")
-    for format, dtype in [("hf", "bf16"), ("gguf", "q8_0"), ("llama2c", "f32")]:
-        export(loaded, tmp_path / format, format, dtype)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < (tmp_path / "first").stat().st_size / 5
+    peaks = []
+    for folder in (tmp_path / "a", tmp_path / "b"):  # one may count an import, or the growth of Python's own tables
+        tracemalloc.start()
+        loaded.save(tmp_path / "second")
+        for format, dtype in [("hf", "bf16"), ("gguf", "q8_0"), ("llama2c", "f32")]:
+            export(loaded, folder / format, format, dtype)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < (tmp_path / "first").stat().st_size / 5
 
 
 @settings(max_examples=200)
