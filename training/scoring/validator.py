@@ -22,7 +22,7 @@ class Validator:
         self.run, corpus, length = run, run.corpus, run.config.model.seq_len
         self.scorer, self.routers = Scorer(run.weights, corpus.vocabulary), RouterMetrics(run.weights)
         self.specimen = next(run.batches.evaluation(1, limit=1))  # one sequence of the training data
-        self.held_out = corpus.held_out and Batches(corpus.held_out, corpus.vocabulary, length, held_out=True)
+        self.held_out = Batches(corpus.held_out, corpus.vocabulary, length, held_out=True) if corpus.held_out else None
         subset = self._subset(self.held_out) if self.held_out and self.held_out.counted else []
         self.scored = sum(int(np.count_nonzero(batch.weights)) for batch, _ in subset)  # targets
         self.passed = sum(batch.tokens.size for batch, _ in subset)  # tokens, with prompts and padding
