@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from plait.ops import activations
 from plait.ops.activations import Activation
@@ -83,7 +84,8 @@ def multiply_activate_kernel(
     M: tl.constexpr = x.block_shape[0]
     PARTS: tl.constexpr = up.block_shape[0]
     N: tl.constexpr = up.block_shape[1]
-    for tile in tl.range(begin(), tl.cdiv(T, M) * tl.cdiv(H, N), tl.num_programs(0), flatten=True):
+    FLAT: tl.constexpr = RANK == 0 or not cuda_capability_geq(10)  # for a B200, Triton 3.9 cannot flatten two products
+    for tile in tl.range(begin(), tl.cdiv(T, M) * tl.cdiv(H, N), tl.num_programs(0), flatten=FLAT):
         row, column = corner(tile, H, M, N)
         total = tile_product(x, up, low, adapter, row, column, PARTS * N, D, RANK)
         if PARTS == 1:

@@ -118,12 +118,14 @@ def product_grid(tile: Tile, x: Tensor, columns: int) -> tuple[int]:
 
 def attention_tile(kernel: str, x: Tensor, length: int, size: int) -> Tile:
     """A program owns m positions, and visits the others n at a time."""
-    hopper = properties(x.device).generation == 9
+    generation = properties(x.device).generation
+    if generation == 7 and size > 128:  # with four warps the backward pass is just over Turing's 64 KiB
+        return Tile(16, 16, 0, 2, 1)
     if size * x.itemsize > 256 or x.dtype == torch.float32:
         return Tile(32, 32, 0, 4, 1) if size <= 64 else Tile(16, 16, 0, 4, 1)
     if size > 64:
         return Tile(64, 32, 0, 4, 2)
-    return ATTENTION[kernel][length > 512] if hopper else Tile(64, 32, 0, 4, 2)
+    return ATTENTION[kernel][length > 512] if generation == 9 else Tile(64, 32, 0, 4, 2)
 
 
 def over_rows(kernel: str, x: Tensor, width: int, count: int = 0) -> tuple[tuple[int], dict[str, Any]]:
