@@ -1,39 +1,30 @@
-"""`--minutes` with no config, beside plait with the settings of nanoGPT's CPU recipe for the same time."""
+"""What `--minutes` gives with no config: the bits per byte on all that was held out, and the command's seconds."""
 
 import argparse
+import json
+import tempfile
 import time
 
-from benchmarks.training import metrics
+from benchmarks.training import PLAIT, run
 
-NANOGPT = (
-    "--data.tokenizer char --model.dim 128 --model.layers 4 --model.heads 4 --model.seq_len 64 --model.dropout 0 "
-    "--train.batch_size 12 --optim.name adamw --optim.lr 1e-3 --optim.min_lr 1e-4 --optim.betas 0.9 0.99 "
-    "--optim.weight_decay 0.1 --optim.warmup 100 --optim.schedule cosine"
-)
+
+def cell(file: str, minutes: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        run([*PLAIT, "train", "--data", file, "--minutes", minutes, "--out", folder])
+        seconds = time.perf_counter() - began
+        return f"{json.loads(run([*PLAIT, 'eval', folder, '--json'])[0])['bits_per_byte']:.3f} in {seconds:.0f} s"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+")
-    parser.add_argument("--minutes", default="1")
+    parser.add_argument("--minutes", nargs="+", default=["0.25", "1"])
     args = parser.parse_args()
-    print("| text | bits per byte | seconds | with nanoGPT's settings | fewer by |\n" + "| --- " * 5 + "|")
+    print(f"| text | {' | '.join(f'`--minutes {each}`' for each in args.minutes)} |")
+    print("| --- " * (1 + len(args.minutes)) + "|")
     for file in args.files:
-        flags = [
-            "--data",
-            file,
-            "--minutes",
-            args.minutes,
-            "--train.eval_tokens",
-            "1000000",
-            "--train.eval_every",
-            "1000000",
-        ]
-        began = time.perf_counter()
-        ours = metrics(flags)[0][-1]["val_bits_per_byte"]
-        seconds = time.perf_counter() - began
-        theirs = metrics([*flags, *NANOGPT.split()])[0][-1]["val_bits_per_byte"]
-        print(f"| {file} | {ours:.3f} | {seconds:.1f} | {theirs:.3f} | {1 - ours / theirs:.1%} |", flush=True)
+        print(f"| {file} | {' | '.join(cell(file, each) for each in args.minutes)} |", flush=True)
 
 
 if __name__ == "__main__":
