@@ -233,6 +233,11 @@ class Tokenizer:
             step(id)
         return step
 
+    def continuation(self, prompt: Iterable[int], drawn: Iterable[int]) -> str:
+        """The text that was drawn after `prompt`, less any stop."""
+        spell = self.decoder(prompt)
+        return "".join(spell(id) for id in drawn if id not in self.stops)
+
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(map(self.decoder(), ids))
 

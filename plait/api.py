@@ -55,8 +55,7 @@ class Model:
         texts = [""] * len(prompts)
         with self.working():
             for number, ids in complete(self.weights, tokenizer, self.checkpoint.vocabulary, settings, prompts):
-                spell = tokenizer.decoder(prompts[number])
-                texts[number] = "".join(spell(id) for id in ids if id not in tokenizer.stops)
+                texts[number] = tokenizer.continuation(prompts[number], ids)
         return texts[0] if isinstance(prompt, str) else texts
 
     def chat(self, messages: str | Sequence[Mapping[str, Any]], **sampling: float | None) -> str:

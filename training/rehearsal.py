@@ -50,7 +50,7 @@ def write_chats(weights: Parameters, corpus: Corpus, config: Config) -> list[Cha
     openings = [OPENINGS[number % len(OPENINGS)] for number in range(count)]
     prompts = [encode_opening(own, opening) for opening in openings]
     rests = drawn(prompts, tokens=QUESTION_TOKENS, temperature=1, top_p=0.95, seed=config.seed)
-    texts = ["".join(map(own.decoder(prompts[0]), [id for id in ids if id not in own.stops])) for ids in rests]
+    texts = [own.continuation(prompts[0], ids) for ids in rests]
     questions = [QUESTION_END.split(opening + text)[0] for opening, text in zip(openings, texts, strict=True)]
     answers = drawn(list(map(asking, questions)), tokens=ANSWER_TOKENS, temperature=0)
     as_tuned = (number % OWN_SYSTEM_EVERY != number // len(OPENINGS) % OWN_SYSTEM_EVERY for number in range(count))

@@ -67,16 +67,11 @@ def answer(
     limits = [ROOM * len(questions[number].answer) + SPARE_TOKENS - known[number] for number in left]
     for place, ids in complete(weights, tokenizer, vocabulary, Sampling(temperature=0), prompts, limits):
         begun[left[place]] += ids
-    shown = last_message(tokenizer)
-    return [
-        Answer(shown(tokenizer.decode(each.prompt)), *(spelled(tokenizer, each, ids) for ids in (each.answer, drawn)))
-        for each, drawn in zip(questions, begun, strict=True)
-    ]
-
-
-def spelled(tokenizer: Tokenizer, question: Question, ids: list[int]) -> str:
-    spell = tokenizer.decoder(question.prompt[-1:])
-    return "".join(spell(id) for id in ids if id not in tokenizer.stops)
+    shown, answers = last_message(tokenizer), []
+    for (_, prompt, expected), drawn in zip(questions, begun, strict=True):
+        texts = (tokenizer.continuation(prompt[-1:], ids) for ids in (expected, drawn))
+        answers.append(Answer(shown(tokenizer.decode(prompt)), *texts))
+    return answers
 
 
 def exact_match(answers: Sequence[Answer]) -> float:
