@@ -178,6 +178,10 @@ class Hardware(Section):
     )
     threads: Count | None = key(None, "CPU threads (default: the physical cores that this process may use)", le=1024)
 
+    def for_scoring(self) -> Values:
+        """As `hardware`, but never in int8, since scores are those of the weights that are exported."""
+        return self.hardware() | ({"precision": "auto"} if self.precision == "int8" else {})
+
     def hardware(self) -> Values:
         return {name: getattr(self, name) for name in Hardware.model_fields}
 

@@ -95,8 +95,8 @@ class Model:
         names = [os.fspath(name) for each in lists for name in each]
         checkpoint, window = self.checkpoint, EvalOptions.build({"seq_len": seq_len}).seq_len
         reading = checkpoint.config.changed(from_python(data or {}, "data.")).data
-        rounded = self.ops.precision == "int8"  # scores are always those of the exact weights
-        model = Model(checkpoint, self.hardware.changed({"precision": "auto"})) if rounded else self
+        exact = Hardware.build(self.hardware.for_scoring())
+        model = self if exact == self.hardware else Model(checkpoint, exact)
         with model.working():
             return texts.score(checkpoint, model.weights, names, reading, window, per_token, generate)
 

@@ -39,7 +39,7 @@ class Trial(NamedTuple):
 def close(folder: Path, config: Config, questions: list[Question], held_out: bool) -> None:
     """`questions` are shortest first. The run's own weights have been freed by now, and one model is open at a time."""
     short = bool(questions) and statistics.median(len(each.answer) for each in questions) <= SHORT_ANSWER
-    model = load(folder, **config.hardware())
+    model = load(folder, **config.for_scoring())
     tokenizer = model.checkpoint.tokenizer
     after = tried(model, tokenizer, questions if short else questions[:SHOWN], general=bool(config.init))
     text = "\n\n".join(map(str, list(dict.fromkeys(after.answers))[:SHOWN])) or sample(model, config.seed)
@@ -52,7 +52,7 @@ def close(folder: Path, config: Config, questions: list[Question], held_out: boo
     before = None
     with suppress(UserError):  # the starting model may be gone by the time that a run is resumed
         if config.init:
-            before = tried(load(config.init, **config.hardware()), tokenizer, questions * short, general=True)
+            before = tried(load(config.init, **config.for_scoring()), tokenizer, questions * short, general=True)
     say("")
     if short:
         earlier = f", and {right(before)} before tuning" if before else ""

@@ -27,8 +27,7 @@ def main(argv: list[str]) -> None:
     from plait.api import load
     from plait.training.scoring.answers import Answer
 
-    exact = options.changed({"precision": "auto"}) if options.precision == "int8" else options
-    model = load(arguments.model, **exact.hardware())
+    model = load(arguments.model, **options.for_scoring())
     say(f"Loaded {model.describe()}")
     asked = {"per_token": arguments.per_token, "generate": arguments.generate}
     found = model.evaluate(arguments.files, seq_len=options.seq_len, data=data, **asked)

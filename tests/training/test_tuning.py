@@ -9,6 +9,7 @@ import pytest
 import plait
 from plait.data.chat import for_chat
 from plait.formats.export import export
+from plait.scripts import closing
 from plait.training.scoring.answers import comparable
 from plait.training.update.step import Step
 from tests.cli import run_plait
@@ -142,3 +143,10 @@ def test_answers_end_in_end_of_text_where_the_markers_row_was_never_trained(tmp_
     rows = [{"instruction": text, "output": "very well"} for text in ASKED]
     done = run_plait("train", "--init", "base", "--data", save(tmp_path / "a.jsonl", rows), "--preview", cwd=tmp_path)
     assert "[[very well<|endoftext|>]]" in done.stdout and "<|im_end|>" in done.stdout
+
+
+def test_a_run_in_int8_is_judged_by_its_exact_weights(chatty, tmp_path, monkeypatch):
+    run, used = tuned(chatty, tmp_path, ANSWERS, precision="int8"), []
+    monkeypatch.setattr(closing, "general_loss", lambda model, tokenizer: used.append(model.ops.precision))
+    closing.close(run, plait.load(run).checkpoint.config, [], held_out=True)
+    assert len(used) == 2 and "int8" not in used
