@@ -12,6 +12,11 @@ def printable(text: str) -> str:
     return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def is_watched() -> bool:
+    """Whether stderr can redraw a line. A notebook's can, although it is no terminal."""
+    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+
+
 def say(text: str) -> None:
     """A message, on stderr."""
     with suppress(OSError):  # the terminal may have been closed, and a run has yet to save

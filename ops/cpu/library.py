@@ -6,9 +6,12 @@ to the first step. This one is keyed by all the back end's source, the compiler'
 
 import hashlib
 import os
+import subprocess
+import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,9 +19,12 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from plait.configs.caches import cache_folder, source_digest
+from plait.configs.terminal import is_watched, say
 from plait.ops.cpu import processor
 
 LOADING = threading.RLock()  # numba and the engine serve one thread at a time
+KERNELS_PER_PROCESS = 4  # at least, to make up for its importing numba
+MOST_PROCESSES = 8
 
 
 @cache
@@ -53,9 +59,13 @@ def build(name: str) -> bytes:
     return " ".join(called).encode() + b"\n" + machine.emit_object(module)
 
 
+def file_of(name: str) -> Path:
+    return folder() / hashlib.sha256(name.encode()).hexdigest()[:20]
+
+
 def cached(name: str) -> bytes:
     """`build`, once. A file starts with its checksum; if it is damaged or cannot be written, we compile again."""
-    file = folder() / hashlib.sha256(name.encode()).hexdigest()[:20]
+    file = file_of(name)
     with suppress(OSError):
         stored = file.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
@@ -81,3 +91,23 @@ def address(name: str) -> int:
         found: int = engine().get_function_address(name)
         llvm.add_symbol(name, found)
     return found
+
+
+def addresses(names: Sequence[str], cores: int) -> list[int]:
+    """`address` of each. Other processes first put the missing ones in the cache, side by side."""
+    missing = [name for name in dict.fromkeys(names) if not os.path.exists(file_of(name))]
+    count = min(cores, MOST_PROCESSES, len(missing) // KERNELS_PER_PROCESS)
+    if count > 1 and os.access(folder(), os.W_OK):
+        if is_watched():
+            say("Compiling kernels for this processor. They are kept for next time.")
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        with ExitStack() as waiting:
+            for share in (missing[first::count] for first in range(count)):
+                command = [sys.executable, "-P", "-m", __name__, *share]
+                waiting.enter_context(subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL))
+    return list(map(address, names))
+
+
+if __name__ == "__main__":
+    for each in sys.argv[1:]:
+        address(each)

@@ -87,10 +87,10 @@ class Arguments:
         self.in_arena: list[int] = []  # which of the words
         self.scratch = 0  # bytes that the current launch has taken
 
-    def add_launch(self, launch: Launch) -> tuple[int, int, int]:
-        """The compiled kernel's address, its first word, and the scratch memory that it needs."""
+    def add_launch(self, launch: Launch) -> tuple[str, int, int]:
+        """The kernel's symbol, its first word, and the scratch memory that it needs."""
         first, self.scratch = len(self.words), 0
-        return library.address(symbol(launch.kernel, list(map(self.add, launch.args)))), first, self.scratch
+        return symbol(launch.kernel, list(map(self.add, launch.args))), first, self.scratch
 
     def add(self, arg: Any) -> str:
         """Returns its type, as `symbol` takes it."""
@@ -137,7 +137,8 @@ class Program:
         stages = number_stages(launches)
         offsets, size = place_buffers(launches, stages)
         arguments = Arguments(offsets)
-        entries, firsts, scratch = zip(*map(arguments.add_launch, launches), strict=True)
+        symbols, firsts, scratch = zip(*map(arguments.add_launch, launches), strict=True)
+        entries = library.addresses(symbols, pool.threads)
         self.arena = pool.reserve(size, round_up(max(scratch), PAGE))
         self.words, self.in_arena = np.array(arguments.words, np.int64), np.array(arguments.in_arena, np.intp)
         self.base = 0  # of the arena, as the words have it

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
-from plait.configs.terminal import say
+from plait.configs.terminal import is_watched, say
 from plait.training.recording.folder import Line
 
 PLAIN_SECONDS = 10  # between lines, where there is no bar
@@ -15,11 +15,6 @@ NOTEBOOK_COLUMNS = 110
 
 class Bar(tqdm):
     monitor_interval = 0  # or tqdm starts a thread that never ends
-
-
-def is_watched() -> bool:
-    """Whether stderr can redraw a line. A notebook's can, although it is no terminal."""
-    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
 
 
 class ProgressBar:

@@ -11,7 +11,7 @@ import numpy as np
 
 from plait.configs.errors import UserError
 from plait.configs.schema import DataConfig
-from plait.configs.terminal import say
+from plait.configs.terminal import is_watched, say
 from plait.data import corpus as corpora
 from plait.data.batches import Batch, Batches
 from plait.data.splits import Records, Split
@@ -21,7 +21,7 @@ from plait.model.parameters import Parameters
 from plait.training.hardware.ranks import Ranks
 from plait.training.planning.tuning import BETA
 from plait.training.recording.folder import read_files
-from plait.training.recording.progress import Bar, is_watched
+from plait.training.recording.progress import Bar
 from plait.training.scoring.answers import answer, exact_match
 from plait.training.scoring.evaluation import Scorer, Scores, Totals
 from plait.training.scoring.reference import reference_of
