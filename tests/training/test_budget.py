@@ -2,7 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plait.configs.errors import UserError
 from plait.configs.schema import Config
+from plait.formats.families import FAMILIES
+from plait.formats.fit import nearest
+from plait.formats.llama2c import HARD_CODED
 from plait.training.pacing import Pace
 from plait.training.planning import budget
 
@@ -28,6 +32,34 @@ def test_more_time_buys_a_larger_model_and_less_data_more_dropout():
     short, long = (budget.choose({}, 10**9, 4096, flops) for flops in (3e13, 3e15))
     assert long["model.dim"] > short["model.dim"]
     assert short["model.dropout"] == 0 < budget.choose({}, 10**5, 512, 3e13)["model.dropout"]
+
+
+@pytest.mark.parametrize(
+    "keys, family",
+    [
+        ({}, "qwen3"),
+        ({"model.layers": 3, "data.tokenizer": "char"}, "qwen3"),
+        ({"model.dim": 128}, "llama"),
+        ({"model.qk_norm": False}, "llama"),
+        ({"model.qkv_bias": True}, "qwen2"),
+    ],
+)
+def test_the_chosen_model_is_of_a_stock_family(keys, family):
+    model = Config.of(budget.choose(keys, 10**7, 4096, 4e13), keys).model
+    found, obstacles = nearest(model, FAMILIES)
+    assert (found.model_type, obstacles) == (family, [])
+
+
+@pytest.mark.parametrize("tokenizer", ["sentencepiece", "/models/tokenizer.model"])
+def test_a_tokenizer_that_llama2c_may_read_gets_a_model_that_it_runs(tokenizer):
+    keys = Config.of(budget.choose({"data.tokenizer": tokenizer}, 10**7, 4096, 4e13)).model.flat()
+    assert not keys["qk_norm"] and HARD_CODED.items() <= keys.items()
+
+
+@pytest.mark.parametrize("key, value", [("lora.rank", 4), ("train.rehearsal", 0.2)])
+def test_a_key_for_trained_models_needs_one(key, value):
+    with pytest.raises(UserError, match=f"{key}.*--init"):
+        budget.stand_in({key: value})
 
 
 def test_a_narrow_model_stays_shallow():

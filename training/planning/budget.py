@@ -14,22 +14,32 @@ from plait.model.table import flops_per_token, multiplied
 DEFAULT_FLOPS = 4e13
 DEFAULT_FLOPS_PER_TOKEN_SQUARED = 500
 
-# The vocabulary grows as the fourth root of the characters that the run can read.
+# The vocabulary grows as the fourth root of the characters that the run can read. In a small corpus most of its tokens
+# would be too rare to learn, so it is also held to the square root of the characters that there are.
 VOCABULARY_SCALE = 70
+SCARCE_VOCABULARY_SCALE = 2
 VOCABULARY_RANGE = (512, 32768)
 FLOPS_PER_CHARACTER = 2e6
 
 # The model is the one on this ladder that gets nearest to so many tokens for each parameter.
-WIDTHS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+WIDTHS = (32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)  # kernels work in 64s
 TOKENS_PER_PARAMETER = 6
 PARAMETERS_PER_DISTINCT_TOKEN = 10  # at most, since a larger model would learn the corpus by heart
 SPARE_PARAMETERS = 600_000  # beyond those
 FEWEST_LAYERS = 2
 WIDTH_PER_LAYER = 64
-WIDE = 256  # from here on, heads have 64 channels instead of 32
+WIDE = 128  # from here on, heads have 64 channels instead of 32
 
-# The window grows as the cube root of the tokens trained on (two epochs at most), and the batch as their square root.
+# A block that learns more in the same time than Llama's, and exports as Qwen3. llama2.c cannot run it, and a model
+# that its user has begun to describe stays a Llama.
+HIDDEN_PER_WIDTH = 2
+BLOCK = {"model.qk_norm": True, "model.rope_theta": 1e6}
+NOT_OF_THE_BLOCK = ("model.layers", "model.seq_len", "model.context", "model.dropout", "model.mhc.")
+NOT_FOR_LLAMA2C = ("bpe", "char", "byte")
+
+# The window grows as the cube root of the tokens trained on in the first epochs, and the batch as their square root.
 WINDOW_SCALE = 2.0
+WINDOW_EPOCHS = 8
 WINDOW_RANGE = (64, 1024)
 BATCH_SCALE = 1.1
 BATCH_TOKENS_RANGE = (512, 1 << 17)
@@ -42,9 +52,8 @@ WARMUP_SHARE = 0.02
 # Data that is seen many times calls for dropout, and for a weight decay that forgets within an epoch or two.
 FRESH_EPOCHS = 7
 DROPOUT_PER_DOUBLING = 0.07
-MEMORY_EPOCHS = 1.5
-FORGETFUL_EPOCHS = 15  # beyond which that memory shortens as the root of the epochs
-SHORTEST_MEMORY = 50  # steps
+MEMORY_EPOCHS = 1.5  # beyond the fresh epochs it shortens as their root
+SHORTEST_MEMORY = 25  # steps
 LEAST_WEIGHT_DECAY = 0.1
 MOST_EPOCHS = 60  # even so, the held-out loss gains nothing from more
 
@@ -53,7 +62,9 @@ def stand_in(given: Values) -> Values:
     """A shape until the data is known, so that the given keys are not checked against defaults that will not hold."""
     if given.get("lora.rank"):
         raise UserError("lora.rank adapts a model that is already trained. Name that model with --init.")
-    return shape_at(WIDE, given)
+    if given.get("train.rehearsal"):
+        raise UserError("train.rehearsal keeps a trained model from forgetting. Name that model with --init.")
+    return shape_at(Config().model.dim, given)
 
 
 def default_flops(distinct: int) -> float:
@@ -66,7 +77,8 @@ def learning_rate(config: Config) -> float:
 
 def vocabulary_size(characters: int, flops: float) -> int:
     readable = min(characters, flops / FLOPS_PER_CHARACTER)
-    return power_of_two(VOCABULARY_SCALE * readable**0.25, *VOCABULARY_RANGE)
+    size = min(VOCABULARY_SCALE * readable**0.25, SCARCE_VOCABULARY_SCALE * characters**0.5)
+    return power_of_two(size, *VOCABULARY_RANGE)
 
 
 def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
@@ -81,7 +93,7 @@ def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
 
     chosen = min((shape_at(width, given) for width in WIDTHS), key=misfit)
     tokens = min(flops / flops_per_token(Config.of(chosen, given).model, rows), MOST_EPOCHS * distinct)
-    window = power_of_two(WINDOW_SCALE * min(tokens, 2 * distinct) ** (1 / 3), *WINDOW_RANGE)
+    window = power_of_two(WINDOW_SCALE * min(tokens, WINDOW_EPOCHS * distinct) ** (1 / 3), *WINDOW_RANGE)
     window = min(window, max(distinct - 1, 1), given.get("model.context", window))
     chosen |= {"model.seq_len": window, "optim.name": OPTIMIZER, "optim.schedule": "wsd", "optim.betas": BETAS}
 
@@ -92,7 +104,7 @@ def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
 
     config = Config.of(chosen, given)
     doublings = max(0.0, math.log2(tokens / distinct / FRESH_EPOCHS))
-    remembered = MEMORY_EPOCHS * distinct * min(1.0, FORGETFUL_EPOCHS * distinct / tokens) ** 0.5  # tokens
+    remembered = MEMORY_EPOCHS * distinct * min(1.0, FRESH_EPOCHS * distinct / tokens) ** 0.5  # tokens
     memory = max(remembered / step_tokens(config), SHORTEST_MEMORY)  # in steps, which is 1 / (lr·decay)
     chosen["model.dropout"] = round(DROPOUT_PER_DOUBLING * doublings, 2)
     chosen["optim.weight_decay"] = round(max(1 / (memory * (config.optim.lr or 1)), LEAST_WEIGHT_DECAY), 2)
@@ -111,7 +123,11 @@ def shape_at(width: int, given: Values) -> Values:
     depth = min(width, 2 * dim) // WIDTH_PER_LAYER  # a narrow model is not made up for with dozens of layers
     layers = max(FEWEST_LAYERS + depth, *given.get("model.mhc.layers", [0]))
     layers = max(layers, max(given.get("model.full_layers", []), default=0) + 1)
-    return {"model.dim": dim, "model.layers": layers, "model.heads": heads, "model.seq_len": WINDOW_RANGE[0]}
+    shape = {"model.dim": dim, "model.layers": layers, "model.heads": heads, "model.seq_len": WINDOW_RANGE[0]}
+    if any(name.startswith("model.") and not name.startswith(NOT_OF_THE_BLOCK) for name in given):
+        return shape
+    block = BLOCK if given.get("data.tokenizer", "bpe") in NOT_FOR_LLAMA2C else {}
+    return shape | {"model.hidden": HIDDEN_PER_WIDTH * dim} | block
 
 
 def step_tokens(config: Config) -> int:
