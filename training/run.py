@@ -86,7 +86,8 @@ class Run:
         records, vocabulary, beta = self.corpus.train, self.corpus.vocabulary, self.config.train.preference_beta
         assert isinstance(records, Records) and beta
         self.reference = reference(self.weights, vocabulary, read)
-        scorers = Scorer(self.weights, vocabulary), self.reference
+        # A scorer records its passes as they are rounded the first time, so training shares none with validation.
+        scorers = Scorer(self.weights, vocabulary), Scorer(self.reference.weights, vocabulary, self.reference.adapted)
         self.optimize.objective = Preferences(scorers, records, beta, self.optimize.rows, self.ranks)
 
     def rehearse(self) -> None:
