@@ -173,14 +173,14 @@ class Hardware(Section):
     """The keys that every command which runs a model takes."""
 
     device: Literal["auto", "cpu", "metal", "cuda"] = key("auto", "auto takes a GPU if one passes its check")
-    precision: Literal["auto", "fp32", "bf16", "int8"] = key(
-        "auto", "auto takes bf16, or in training int8, where that is faster"
+    precision: Literal["auto", "fp32", "bf16", "int8", "fp8"] = key(
+        "auto", "auto takes bf16, or in training 8 bits, where that is faster: int8 on the CPU, fp8 on CUDA"
     )
     threads: Count | None = key(None, "CPU threads (default: the physical cores that this process may use)", le=1024)
 
     def for_scoring(self) -> Values:
-        """As `hardware`, but never in int8, since scores are those of the weights that are exported."""
-        return self.hardware() | ({"precision": "auto"} if self.precision == "int8" else {})
+        """As `hardware`, but never in 8 bits, since scores are those of the weights that are exported."""
+        return self.hardware() | ({"precision": "auto"} if self.precision in ("int8", "fp8") else {})
 
     def hardware(self) -> Values:
         return {name: getattr(self, name) for name in Hardware.model_fields}

@@ -13,8 +13,6 @@ GPUS = ("cuda", "metal")
 
 def open_device(device: str, precision: str = "auto", threads: int | None = None) -> Ops:
     """The back end `cpu`, `metal` or `cuda`. Raises UserError, saying why, if it is absent."""
-    if precision == "int8" and device != HOST:
-        raise unavailable(device, "only the CPU has the precision int8, so give --precision bf16 here")
     ops: Ops = import_module(f"plait.ops.{device}.backend").create(precision, threads)
     return ops
 

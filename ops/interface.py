@@ -4,8 +4,9 @@ Shape letters: B sequences of S tokens lie side by side, T = B·S. D is the mode
 width, V the rows of the vocabulary, n the number of mHC streams. Activations are [channels, T], and every
 channel count but V is even.
 
-The residual, the streams, routing and log-probabilities are fp32. Every other activation has the *compute type*,
-which is the back end's precision or, if that is int8, the faster of the other two.
+Routing and log-probabilities are fp32, and so are the residual and the streams, unless `rounding` says otherwise. Every
+other activation has the *compute type*, which is the back end's precision or, if that has 8 bits, the faster of fp32
+and bf16.
 
 Ops return new tensors, except that a backward op may overwrite the gradients that it is given. State lives in
 handles (`Weight`, `Cache`), and a backward op adds to the gradient of each weight that it takes, if that trains.
@@ -113,15 +114,16 @@ class Ops(ABC):
         """How many tokens of each sequence to pass with a cache, padding included, in order to read `tokens`."""
         return -(-tokens // self.token_multiple) * self.token_multiple
 
-    def rounding(self, outliers: bool) -> AbstractContextManager[None]:
-        """Under the precision int8, products with roundable weights run in int8 inside this, forward and backward.
+    def rounding(self, outliers: bool, tokens: int = 1) -> AbstractContextManager[None]:
+        """A training pass, in which the residual may have the compute type. Its loss is a mean over about `tokens`.
 
-        Outside it only weights that are held in int8 do. With `outliers`, a few channels may dwarf the rest.
+        Under an 8-bit precision, products with roundable weights may run in that, forward and backward. Outside it only
+        weights that are held in int8 do. With `outliers`, a few channels may dwarf the rest, as in a pretrained model.
         """
         return nullcontext()
 
-    def int8_pays(self, width: int) -> bool:
-        """Whether a model this wide trains faster in int8."""
+    def eight_bits_pay(self, width: int, tokens: int, outliers: bool) -> bool:
+        """Whether a model this wide trains faster in 8 bits, with that many tokens in a pass."""
         return False
 
     @abstractmethod

@@ -12,9 +12,10 @@ Positions: TypeAlias = Any
 Cache: TypeAlias = Any
 
 Function: TypeAlias = Callable[..., tuple[Tensor, ...]]
-Precision: TypeAlias = Literal["fp32", "bf16", "int8"]
+Precision: TypeAlias = Literal["fp32", "bf16", "int8", "fp8"]
 Slot: TypeAlias = Literal["value", "gradient", "mean", "variance"]  # the last two are the optimizer's moments
 
+EIGHT_BITS = ("int8", "fp8")  # either name asks a back end for the one that it has
 ROUTER_EPS = 1e-6
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -27,7 +28,7 @@ class Spec:
     shape: tuple[int, ...]
     trains: bool = True
     storage: Precision = "fp32"  # a frozen weight is held once, in this type
-    roundable: bool = False  # products with it may run in int8
+    roundable: bool = False  # products with it may run in 8 bits
     decay: bool = False
     lr_scale: float = 1.0
     blocks: tuple[int, ...] = ()  # the heights of equally wide blocks on the diagonal, outside which it stays zero

@@ -14,6 +14,7 @@ from plait.data import corpus as corpora
 from plait.data.batches import Batches
 from plait.formats.checkpoint import BEST, LAST, RESUMABLE, START, Checkpoint
 from plait.formats.loading import open_checkpoint
+from plait.ops.types import EIGHT_BITS
 from plait.training.hardware.ranks import Ranks
 from plait.training.planning import planner
 from plait.training.planning.budget import step_tokens
@@ -47,7 +48,7 @@ def resume(name: str, given: Values, ranks: Ranks, stack: ExitStack) -> Run:
     config = resumed(saved.config.changed(progress.hardware), given)
     progress.hardware = config.hardware()
     ops, threads = open_hardware(config, ranks, stack)
-    precision = config.precision if saved.config.precision == "int8" else ops.precision  # `auto` never moves to int8
+    precision = config.precision if saved.config.precision in EIGHT_BITS else ops.precision  # `auto` never narrows
     ops, config = settled(ops, config.changed({"threads": threads, "precision": precision}), stack)
     saved_at = 0.0 if given.keys() & set(DATA) else (path / LAST).stat().st_mtime
     known = (saved.tokenizer, saved.vocabulary, progress.fingerprint, read_files(path), saved_at)

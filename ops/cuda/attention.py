@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.ops.cuda import rounding
 from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import attention_tile, begin, begin_from_last, early
 from plait.ops.cuda.products import dot, open_blocks, tiled
@@ -44,14 +45,29 @@ def blocks(x: Tensor, tokens: int) -> Any:
     return tiled(x.transpose(1, 2), 1, 1, tokens, padded(x.shape[3], 16))
 
 
+def new_fp8(like: Tensor, channels: int, kind: torch.dtype, positions: Positions) -> rounding.Fp8 | None:
+    wanted = rounding.fits(positions.heads.size, positions.layout.length)
+    return rounding.empty(like, channels, kind, transposed=True) if wanted else None
+
+
+def transposed_blocks(x: rounding.Fp8 | None, positions: Positions, tokens: int) -> Any:
+    if x is None or x.transposed is None:
+        return None
+    size = positions.heads.size
+    return tiled(x.transposed.view(-1, size, *positions.layout[:2]).permute(2, 0, 1, 3), 1, 1, padded(size, 16), tokens)
+
+
 @triton.jit
 def load_head(x, batch, first, head):
     return x.load([batch, head, first, 0]).reshape(x.block_shape[2], x.block_shape[3])
 
 
 @triton.jit
-def store_head(x, batch, first, head, value):
-    x.store([batch, head, first, 0], value.to(x.dtype).reshape(1, 1, value.shape[0], value.shape[1]))
+def store_head(x, transposed, batch, first, head, value):
+    value = value.to(x.dtype)
+    x.store([batch, head, first, 0], value.reshape(1, 1, value.shape[0], value.shape[1]))
+    if transposed is not None:
+        open_blocks(transposed).store([batch, head, 0, first], value.T.reshape(1, 1, value.shape[1], value.shape[0]))
 
 
 @triton.jit
@@ -69,12 +85,14 @@ def attention(qkv: Tensor, positions: Positions, cache: Tensor | None) -> tuple[
         )
         keys_values = cache
     y, log_sums = matrix(qkv, query * size), qkv.new_empty(batch, query, length, dtype=torch.float32)
+    fp8 = new_fp8(y, query * size, rounding.E4M3, positions)
     with filled_by_head(y, positions) as out:
         attention_kernel[(triton.cdiv(length, tile.m) * query * batch,)](
-            blocks(packed, tile.m), blocks(keys_values, tile.n), blocks(out, tile.m), log_sums,
+            blocks(packed, tile.m), blocks(keys_values, tile.n), blocks(out, tile.m),
+            fp8 and blocks(by_head(fp8.values, positions), tile.m), transposed_blocks(fp8, positions, tile.m), log_sums,
             starts, None if cache is None else past, length, query, kv, float(scale), **tile.options(qkv),
         )  # fmt: skip
-    return y, log_sums
+    return fp8.activation(y) if fp8 else y, log_sums
 
 
 @kernel()
@@ -88,17 +106,9 @@ def append_kernel(cache, new, past, cache_batch, WIDTH: tl.constexpr, new_batch,
 
 @kernel("S")
 def attention_kernel(
-    queries,
-    keys_values,
-    y,
-    log_sums,
-    starts,
-    past,
-    S,
-    QUERY: tl.constexpr,
-    KV: tl.constexpr,
-    SCALE: tl.constexpr,
-):
+    queries, keys_values, y, fp8, transposed, log_sums, starts, past,
+    S, QUERY: tl.constexpr, KV: tl.constexpr, SCALE: tl.constexpr,
+):  # fmt: skip
     program = begin_from_last()
     queries, keys_values, y = open_blocks(queries), open_blocks(keys_values), open_blocks(y)
     M: tl.constexpr = queries.block_shape[2]
@@ -125,23 +135,23 @@ def attention_kernel(
         top, total = new_top, total * fade + tl.sum(p, 1)
         mixed = dot(p.to(q.dtype), load_head(keys_values, batch, at, KV + kv), mixed * fade[:, None])
     tl.store(log_sums + sequence * S + query, top + tl.log2(total), query < S)
-    store_head(y, batch, first, head, mixed * (1 / total)[:, None])
+    mixed *= (1 / total)[:, None]
+    store_head(y, None, batch, first, head, mixed)
+    if fp8 is not None:
+        store_head(open_blocks(fp8), transposed, batch, first, head, mixed)
 
 
 def attention_backward(dy: Tensor, qkv: Tensor, y: Tensor, saved: Tensor, positions: Positions) -> Tensor:
     """With P the softmax and δ = dy·y for each query: dV = Pᵀ·dy, dS = P∘(dy·Vᵀ - δ), dQ = dS·K and dK = dSᵀ·Q."""
     (batch, length, starts, _, _), (query, kv, size, _, scale, _) = positions
-    tile, deltas, dqkv = (
-        attention_tile("backward", qkv, length, size),
-        torch.empty_like(saved),
-        matrix(qkv, qkv.shape[1]),
-    )
+    tile, fp8 = attention_tile("backward", qkv, length, size), new_fp8(qkv, qkv.shape[1], rounding.E5M2, positions)
+    deltas, dqkv = torch.empty_like(saved), fp8.activation() if fp8 else matrix(qkv, qkv.shape[1])
     deltas_kernel[(triton.cdiv(len(y) * query, 64),)](dy, y, deltas, len(y), length, query, size, 64, **early(y))
     with filled_by_head(dqkv, positions) as out:
         attention_backward_kernel[(triton.cdiv(length, tile.m) * query * batch,)](
             qkv, dy, *(blocks(by_head(x, positions), tile.n) for x in (qkv, dy)), blocks(out, tile.m),
-            saved, deltas, frequencies(positions.heads, y.device), starts,
-            length, query, kv, size, float(scale), **tile.options(qkv),
+            transposed_blocks(fp8, positions, tile.m), fp8 and fp8.unit, saved, deltas,
+            frequencies(positions.heads, y.device), starts, length, query, kv, size, float(scale), **tile.options(qkv),
         )  # fmt: skip
     return dqkv
 
@@ -172,7 +182,7 @@ def load_each(x, sequence, query, S):
 
 @kernel()
 def attention_backward_kernel(
-    qkv, dy, qkv_blocks, dy_blocks, dqkv, log_sums, deltas, frequencies, starts,
+    qkv, dy, qkv_blocks, dy_blocks, dqkv, transposed, unit, log_sums, deltas, frequencies, starts,
     S, QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
     """A program owns M positions of a head: as queries they meet the earlier keys, and as keys the later queries."""
@@ -185,6 +195,7 @@ def attention_backward_kernel(
     first, sequence = program % count * M, program // count
     batch, head, own = sequence // QUERY, sequence % QUERY, first + tl.arange(0, M)
     k_head, v_head, pairs = QUERY + head // GROUP, QUERY + KV + head // GROUP, tl.arange(0, padded(SIZE, 16) // 2)
+    per_unit = 1.0 if unit is None else 1 / tl.load(unit)
 
     own_log_sum, own_delta = load_each(log_sums, sequence, own, S), load_each(deltas, sequence, own, S)
     own_q, own_dy = load_own(qkv, batch, own, head, S, HEADS, SIZE), load_own(dy, batch, own, head, S, QUERY, SIZE)
@@ -200,7 +211,7 @@ def attention_backward_kernel(
         if starts is not None:
             p = tl.where(key[None, :] >= first_seen(starts, batch, own, S)[:, None], p, 0.0)
         dq = dot((p * (dp - own_delta[:, None])).to(k.dtype), k, dq)
-    store_head(dqkv, batch, first, head, turn(dq * SCALE, own, -tl.load(frequencies + pairs)))
+    store_head(dqkv, transposed, batch, first, head, turn(dq * (SCALE * per_unit), own, -tl.load(frequencies + pairs)))
 
     if head % GROUP == 0:
         own_k = load_own(qkv, batch, own, k_head, S, HEADS, SIZE)
@@ -220,5 +231,6 @@ def attention_backward_kernel(
                     p = tl.where(own[:, None] >= first_seen(starts, batch, query, S)[None, :], p, 0.0)
                 dv = dot(p.to(q.dtype), d, dv)
                 dk = dot((p * (dp - delta[None, :])).to(q.dtype), q, dk)
-        store_head(dqkv, batch, first, v_head, dv)
-        store_head(dqkv, batch, first, k_head, turn(dk * SCALE, own, -tl.load(frequencies + pairs)))
+        store_head(dqkv, transposed, batch, first, v_head, dv * per_unit)
+        dk = turn(dk * (SCALE * per_unit), own, -tl.load(frequencies + pairs))
+        store_head(dqkv, transposed, batch, first, k_head, dk)

@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from plait.configs.errors import install_advice
 from plait.ops.devices import has_gpu, unavailable
 from plait.ops.interface import Ops
+from plait.ops.types import EIGHT_BITS, Precision
 
-TURING, AMPERE = (7, 5), (8, 0)
+TURING, AMPERE, ADA = (7, 5), (8, 0), (8, 9)
 
 
 def create(precision: str, threads: int | None) -> Ops:
@@ -26,11 +27,12 @@ def create(precision: str, threads: int | None) -> Ops:
     from plait.ops.cuda.gpu import Gpu
     from plait.ops.cuda.operations import CudaOps
 
+    wanted: Precision = "fp8" if precision in EIGHT_BITS else "fp32" if precision == "fp32" else "bf16"
     if interpreted:
         from plait.ops.cuda.interpreter import complete_interpreter
 
         complete_interpreter()
-        return CudaOps(Device(), "bf16" if precision == "bf16" else "fp32")
+        return CudaOps(Device(), "fp32" if precision == "auto" else wanted)
     if not torch.version.cuda:
         raise unavailable("cuda", f"PyTorch {torch.__version__} was built without CUDA")
     if not torch.cuda.is_available():
@@ -41,4 +43,6 @@ def create(precision: str, threads: int | None) -> Ops:
         raise unavailable("cuda", f"the {name} is older than Turing (RTX 20, T4)")
     if capability < AMPERE and precision == "bf16":
         raise unavailable("cuda", f"the {name} has no bf16; leave precision unset")
-    return CudaOps(Gpu(index), "fp32" if precision == "fp32" or capability < AMPERE else "bf16")
+    if capability < ADA and wanted == "fp8":
+        raise unavailable("cuda", f"its 8-bit products are in FP8, which the {name} lacks; leave precision unset")
+    return CudaOps(Gpu(index), "fp32" if capability < AMPERE else wanted)

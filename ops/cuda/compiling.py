@@ -16,6 +16,7 @@ from plait.ops.cores import usable_cores
 PATIENCE = 2.0  # seconds, after which the wait is explained
 
 rehearsing = ContextVar("rehearsing", default=False)
+rehearsed: list[Any] = []  # the kernels that it has come to, compiled or not yet
 
 
 class Kernel:
@@ -25,7 +26,8 @@ class Kernel:
         self.jitted = triton.jit(function, do_not_specialize=do_not_specialize)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
-        return partial(self.jitted.run, grid=grid, warmup=rehearsing.get())
+        launch = partial(self.jitted.run, grid=grid, warmup=rehearsing.get())
+        return (lambda *args, **options: rehearsed.append(launch(*args, **options))) if rehearsing.get() else launch
 
 
 def kernel(*do_not_specialize: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -40,8 +42,13 @@ def rehearsal() -> Iterator[None]:
     token = rehearsing.set(True)
     notice.start()
     try:
-        with ThreadPoolExecutor(usable_cores()) as pool, triton.AsyncCompileMode(pool):
-            yield
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            with triton.AsyncCompileMode(pool):
+                yield
+            # Triton 3.6 builds a launcher in C at each kernel's first launch, unless it finds one in its cache.
+            new = {each.result() for each in rehearsed if isinstance(each, triton.FutureKernel)}
+            list(pool.map(lambda each: triton.runtime.driver.active.launcher_cls(each.src, each.metadata), new))
     finally:
+        rehearsed.clear()
         notice.cancel()
         rehearsing.reset(token)

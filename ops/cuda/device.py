@@ -82,12 +82,5 @@ class Device:
         """Work that needs only the inputs, and whose results only a light job on a gradient stream will use."""
         return nullcontext()
 
-    def router_stream(self) -> AbstractContextManager[None]:
-        """A small job that runs beside what follows until `wait_for_router`. Its tensors must live that long."""
-        return nullcontext()
-
-    def wait_for_router(self) -> None:
-        """Makes what follows wait for the router stream."""
-
     def join(self) -> None:
         """Makes what follows wait for all side streams."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, over_rows
 from plait.ops.cuda.products import dot
+from plait.ops.cuda.rounding import exact
 from plait.ops.cuda.rows import block_rows, load, matrix, pitch, store
 from plait.ops.cuda.weights import Weight
 from plait.ops.types import Layout
@@ -20,6 +21,7 @@ def embed(table: Weight, tokens: Tensor, layout: Layout) -> Tensor:
 
 
 def pick(x: Tensor, tokens: Tensor) -> Tensor:
+    x = exact(x)
     y = matrix(tokens.view(-1), x.shape[1], x.dtype)
     grid, options = over_rows("plain", y, x.shape[1])
     pick_kernel[grid](x, tokens, y, len(x), len(y), **options)

@@ -33,7 +33,6 @@ class Gpu(Device):
         torch.cuda.set_device(index)
         self.cublas = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
         self.heavy, self.light, self.early, self.uploads, self.recorder = (torch.cuda.Stream() for _ in range(5))
-        self.urgent, self.behind = torch.cuda.Stream(priority=-1), False
         self.pool = torch.cuda.MemPool()  # shared by the graphs, which run one at a time
         self.jobs: deque[Job] = deque()
         self.inputs_ready = self.main.record_event()
@@ -101,20 +100,7 @@ class Gpu(Device):
             yield
         self.light.wait_stream(self.early)
 
-    @contextmanager
-    def router_stream(self) -> Iterator[None]:
-        self.urgent.wait_stream(self.main)
-        with torch.cuda.stream(self.urgent):
-            yield
-        self.behind = True
-
-    def wait_for_router(self) -> None:
-        if self.behind:
-            self.main.wait_stream(self.urgent)
-        self.behind = False
-
     def join(self) -> None:
-        self.wait_for_router()
         while self.jobs:
             self.main.wait_event(self.jobs.popleft().done)
 

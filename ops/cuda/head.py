@@ -14,6 +14,7 @@ from torch import Tensor
 from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, over_rows, product_grid, product_tile
 from plait.ops.cuda.products import add_outer_products, matmul, open_blocks, tile_product, tiled, tiled_factors
+from plait.ops.cuda.rounding import exact
 from plait.ops.cuda.rows import LOG2_E, block_rows, load, matrix, row_sum, store
 from plait.ops.cuda.weights import Weight
 from plait.ops.types import Product
@@ -48,7 +49,7 @@ def score(head: Weight, x: Tensor, targets: Tensor, shared: float) -> tuple[Tens
 def cross_entropy(
     head: Weight, x: Tensor, targets: Tensor, loss_weights: Tensor, shared: float
 ) -> tuple[Tensor, Tensor]:
-    count = len(x)
+    x, count = exact(x), len(x)
     log_p, dx = x.new_empty(count, dtype=torch.float32), matrix(x, x.shape[1])
     chunks = triton.cdiv(count * head.spec.shape[0] * x.itemsize, CHUNK_BYTES)
     chunk = triton.cdiv(count, chunks * 256) * 256
@@ -84,7 +85,7 @@ def exponentials(
     shifts, sums = (x.new_empty(triton.cdiv(rows, tile.n), len(x), dtype=torch.float32) for _ in range(2))
     leaders = None if best is None else (torch.empty_like(sums), torch.empty_like(sums, dtype=torch.int32))
     exponentials_kernel[product_grid(tile, x, rows)](
-        *tiled_factors(Product(head, x), tile)[:2], e if e is None else tiled(e, tile.m, tile.n),
+        *tiled_factors(Product(head, x), tile)[:2], tiled(e, tile.m, tile.n),
         shifts, sums, leaders, shared, len(x), rows, width, **tile.options(x),
     )  # fmt: skip
     shift, total = sums.new_empty(len(x)), sums.new_empty(len(x))
@@ -102,7 +103,7 @@ def exponentials_kernel(x, head, e, shifts, sums, leaders, shared, T, V: tl.cons
     band, tile = program // TILES * BAND, program % TILES
     height = tl.minimum(tl.cdiv(T, M) - band, BAND)
     row, column = (band + tile % height) * M, tile // height * N
-    z = tile_product(x, head, None, None, row, column, N, D, 0)
+    z = tile_product(x, head, None, None, None, row, column, N, D, 0)
     token, ids = row + tl.arange(0, M), column + tl.arange(0, N)[None, :]
     at = (column // N).to(tl.int64) * T + token
     if leaders is not None:

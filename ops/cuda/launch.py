@@ -29,34 +29,39 @@ class Tile(NamedTuple):
         return early(x) | {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
-# Measured in bf16 on an H100: for inputs whose channels are a multiple of 64, and for others.
+# Measured on an H100. In bf16: for inputs whose channels are a multiple of 64, and for others.
 PRODUCTS = {
-    "rope": (Tile(128, 128, 64, 4, 2), Tile(128, 128, 32, 4, 4)),
+    "rope": (Tile(128, 256, 64, 8, 3, resident=1), Tile(128, 128, 32, 4, 4)),
     "activation": (Tile(128, 256, 64, 8, 4, resident=1), Tile(128, 128, 32, 4, 5, resident=2)),
     "activation_backward": (Tile(128, 128, 64, 8, 3, registers=128),) * 2,
     "head": (Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 4, 4)),
+}
+FP8_PRODUCTS = {
+    "rope": Tile(256, 128, 128, 8, 3, resident=1),
+    "activation": Tile(128, 128, 128, 4, 2, resident=2),
+    "activation_backward": Tile(64, 128, 128, 4, 2, registers=128),
 }
 ADAPTED_PRODUCTS = {  # an adapter's term is a second loop, which resident programs do not overlap with the first
     "rope": Tile(128, 128, 64, 4, 3),
     "activation": Tile(128, 128, 64, 4, 3),
     "activation_backward": Tile(128, 128, 64, 8, 3, registers=128),
 }
-# Likewise, with heads of up to 64 channels: for sequences of up to 512 tokens, and for longer ones.
+# Likewise: for sequences of up to 512 tokens, for longer ones, and for heads of more than 64 channels.
 ATTENTION = {
-    "forward": (Tile(64, 64, 0, 4, 2, registers=96), Tile(64, 64, 0, 4, 3)),
-    "backward": (Tile(64, 32, 0, 4, 3, registers=128),) * 2,
+    "forward": (Tile(64, 64, 0, 4, 2, registers=96), Tile(64, 64, 0, 4, 3), Tile(128, 64, 0, 8, 3)),
+    "backward": (Tile(64, 32, 0, 4, 3, registers=128),) * 2 + (Tile(64, 32, 0, 4, 3),),
 }
 # For kernels over whole rows: the values in a tile, the warps, and the resident programs.
 ROWS = {
     "plain": (2048, 4, 0),
     "norm_backward": (2048, 4, 4),
     "sparse_norm_backward": (1024, 2, 6),
+    "route_sums": (512, 1, 0),
     "merge": (1024, 4, 0),
     "merge_backward": (512, 1, 0),
 }
-# For the router: the warps, and the resident programs.
-PIECES = {"route": (4, 0), "route_backward": (2, 4)}
-ROUTER_LOADS = 192  # of the router's weight, unrolled in one kernel; the time to compile it grows steeply with them
+# For the router: the tokens and channels in a piece.
+PIECES = {"route": (64, 64), "route_backward": (64, 32)}
 
 
 class Properties(NamedTuple):
@@ -109,7 +114,9 @@ def product_tile(kernel: str, product: Product) -> Tile:
     hopper = properties(x.device).generation == 9
     if hopper and product.adapter:
         return ADAPTED_PRODUCTS[kernel]
-    return PRODUCTS[kernel][x.shape[1] % 64 > 0] if hopper else Tile(128, 128, 32, 8, 3)
+    if not hopper:
+        return Tile(128, 128, 64 // x.itemsize, 8, 3)
+    return FP8_PRODUCTS[kernel] if x.itemsize == 1 else PRODUCTS[kernel][x.shape[1] % 64 > 0]
 
 
 def product_grid(tile: Tile, x: Tensor, columns: int) -> tuple[int]:
@@ -123,9 +130,7 @@ def attention_tile(kernel: str, x: Tensor, length: int, size: int) -> Tile:
         return Tile(16, 16, 0, 2, 1)
     if size * x.itemsize > 256 or x.dtype == torch.float32:
         return Tile(32, 32, 0, 4, 1) if size <= 64 else Tile(16, 16, 0, 4, 1)
-    if size > 64:
-        return Tile(64, 32, 0, 4, 2)
-    return ATTENTION[kernel][length > 512] if generation == 9 else Tile(64, 32, 0, 4, 2)
+    return ATTENTION[kernel][2 if size > 64 else length > 512] if generation == 9 else Tile(64, 32, 0, 4, 2)
 
 
 def over_rows(kernel: str, x: Tensor, width: int, count: int = 0) -> tuple[tuple[int], dict[str, Any]]:
@@ -137,11 +142,9 @@ def over_rows(kernel: str, x: Tensor, width: int, count: int = 0) -> tuple[tuple
     return grid, early(x) | {"D": width, "ROWS": rows, "num_warps": min(16, warps * max(1, padded // values))}
 
 
-def over_pieces(kernel: str, x: Tensor, width: int, streams: int) -> tuple[tuple[int], dict[str, Any]]:
-    """The same for rows that are cut into pieces of WIDTH channels. A thread holds four values of each piece."""
-    (warps, resident), pieces = PIECES[kernel], ROUTER_LOADS // (streams * (streams + 2))
-    piece = max(32, triton.next_power_of_2(triton.cdiv(width * streams, pieces)))
-    warps = min(16, max(warps, piece // 128))
-    rows = max(1, warps * 128 // piece)
-    grid = programs(x, triton.cdiv(len(x), rows), resident)
-    return grid, early(x) | {"N": streams, "D": width, "ROWS": rows, "WIDTH": piece, "num_warps": warps}
+def over_pieces(kernel: str, streams: Tensor, n: int) -> tuple[int, dict[str, Any]]:
+    """The blocks of ROWS rows, and the options of a kernel that takes WIDTH channels of n streams at a time."""
+    rows, width = PIECES[kernel]
+    width = 16 if streams.dtype == torch.float32 else min(width, 64 if n == 2 else 32)
+    sizes = {"N": n, "D": streams.shape[1] // n, "ROWS": rows, "WIDTH": width}
+    return triton.cdiv(len(streams), rows), early(streams) | sizes

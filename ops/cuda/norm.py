@@ -9,6 +9,7 @@ from torch import Tensor
 from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, over_rows
 from plait.ops.cuda.residual import inverse_rms
+from plait.ops.cuda.rounding import Fp8, Rounded
 from plait.ops.cuda.rows import block_rows, load_vector, matrix, padded, pitch, row_sum, store
 from plait.ops.cuda.weights import Weight
 from plait.ops.types import runs
@@ -38,29 +39,31 @@ def norm_kernel(
 ):  # fmt: skip
     at, inside = groups(block_rows(begin(), ROWS), rows, FIRST, END, CHANNELS, D)
     value = tl.load(x + at, inside, 0.0).to(tl.float32)
-    tl.store(y + at, load_vector(gain, D) * value * inverse_rms(value, eps, D), inside)
+    tl.store(y + at, load_vector(gain, block_rows(0, ROWS), D) * value * inverse_rms(value, eps, D), inside)
 
 
 def norm_backward(dy: Tensor, x: Tensor, gains: Sequence[Weight], eps: float) -> Tensor:
-    dx = matrix(x, x.shape[1])
+    """It is linear in dy. So a dy that exists only in FP8 gives a dx in FP8, with the same unit."""
+    unit = dy.fp8.unit if isinstance(dy, Rounded) and dy.itemsize == 1 else None
+    dx = matrix(x if unit is None else dy, x.shape[1])
     for gain, first, end in runs(gains):
         rows = len(x) * (end - first) // len(gain.value)
         grid, options = over_rows("norm_backward", x, len(gain.value), rows)
         parts = gain.value.new_empty(*grid, pitch(len(gain.value)))
-        norm_backward_kernel[grid](dy, x, gain.value, dx, parts, eps, rows, first, end, x.shape[1], **options)
+        norm_backward_kernel[grid](dy, unit, x, gain.value, dx, parts, eps, rows, first, end, x.shape[1], **options)
         with gain.summing(parts):
             gain.add_parts(parts)
     dx[:, end:] = dy[:, end:]
-    return dx
+    return dx if unit is None else Fp8(dx, None, unit).activation()
 
 
 @kernel("rows")
 def norm_backward_kernel(
-    dy, x, gain, dx, dgain_parts, eps, rows,
+    dy, unit, x, gain, dx, dgain_parts, eps, rows,
     FIRST: tl.constexpr, END: tl.constexpr, CHANNELS: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     program = begin()
-    gains, dgain = load_vector(gain, D), tl.zeros((ROWS, padded(D)), tl.float32)
+    gains, dgain = load_vector(gain, block_rows(0, ROWS), D), tl.zeros((ROWS, padded(D)), tl.float32)
     for block in tl.range(program, tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=3):
         row = block_rows(block, ROWS)
         at, inside = groups(row, rows, FIRST, END, CHANNELS, D)
@@ -68,4 +71,6 @@ def norm_backward_kernel(
         r = tl.where(row < rows, inverse_rms(value, eps, D), 0.0)
         dgain += d * value * r
         tl.store(dx + at, r * (gains * d - value * (r * r * row_sum(gains * d * value) * (1 / D))), inside)
+    if unit is not None:
+        dgain *= tl.load(unit)
     store(dgain_parts, block_rows(program, 1), tl.num_programs(0), tl.sum(dgain, 0, keep_dims=True), D)

@@ -1,6 +1,7 @@
 """The op interface, tied to the kernels."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,19 @@ from plait.ops.cuda import (
     ranks,
     residual,
     rope,
+    rounding,
     router,
     streams,
 )
 from plait.ops.cuda.device import Device, Input, memory_explained
 from plait.ops.cuda.head import CHUNK_BYTES
-from plait.ops.cuda.rows import Halves, matrix, pitch
+from plait.ops.cuda.launch import properties
+from plait.ops.cuda.rows import matrix, pitch
 from plait.ops.cuda.weights import Weight, allocate
 from plait.ops.interface import Ops
-from plait.ops.types import Dropout, Function, Gradient, Heads, Layout, Precision, Product, Slot, Spec, Sum
+from plait.ops.types import Dropout, Function, Gradient, Heads, Layout, Precision, Product, Slot, Spec
+
+NARROWEST, FEWEST_VALUES = 256, 1 << 21  # of a residual, for FP8 to make up for its extra kernels
 
 
 class CudaOps(Ops):
@@ -36,8 +41,9 @@ class CudaOps(Ops):
 
     def __init__(self, hardware: Device, precision: Precision) -> None:
         self.hardware, self.precision = hardware, precision
-        self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        self.compute_bytes, self.copy_bytes = self.dtype.itemsize, 2 * (precision == "bf16")
+        self.dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+        self.compute_bytes, self.copy_bytes = self.dtype.itemsize, {"fp32": 0, "bf16": 2, "fp8": 4}[precision]
+        self.channel_multiple = rounding.MULTIPLE if precision == "fp8" else Ops.channel_multiple
 
     def describe(self) -> str:
         return self.hardware.describe()
@@ -64,15 +70,24 @@ class CudaOps(Ops):
         values = self.input(array.T.astype(np.float32))
         return matrix(values, len(array), torch.float32 if fp32 else self.dtype).copy_(values)
 
-    def numpy(self, tensor: Tensor | Halves) -> np.ndarray:
-        if isinstance(tensor, Halves):
-            tensor = self.add(Sum(tensor, None))
-        self.hardware.wait_for_router()
+    def numpy(self, tensor: Tensor) -> np.ndarray:
+        tensor = rounding.exact(tensor)
         array = (tensor.float() if tensor.is_floating_point() else tensor).to("cpu", copy=True).numpy()
         return array if isinstance(tensor, Input) else array.T
 
     def record(self, function: Function) -> Function:
         return self.hardware.capture(function)
+
+    def rounding(self, outliers: bool, tokens: int = 1) -> AbstractContextManager[None]:
+        return rounding.rounding(self.dtype, self.precision == "fp8" and not outliers, tokens)
+
+    def eight_bits_pay(self, width: int, tokens: int, outliers: bool) -> bool:
+        """As measured on Hopper. On the other GPUs that have FP8 it has not run, so it waits to be asked for."""
+        large = width >= NARROWEST and width * tokens >= FEWEST_VALUES and rounding.is_even(width, tokens)
+        return large and not outliers and properties(self.hardware.place).generation == 9
+
+    def storage(self, source: Precision, training: bool) -> Precision:
+        return "fp32" if self.precision == "fp32" else "bf16"
 
     def allocate(self, specs: Sequence[Spec]) -> list[Weight]:
         with memory_explained():

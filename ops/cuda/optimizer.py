@@ -60,9 +60,9 @@ def gradient_norm(weights: Sequence[Weight]) -> Tensor:
 
 
 @kernel()
-def squares_kernel(gradient, numbers, squares):
-    g = tl.load(gradient + block_values(tl.load(numbers + tl.program_id(0))))
-    tl.store(squares + tl.program_id(0), tl.sum(g * g))
+def squares_kernel(flat, numbers, squares):
+    x = tl.load(flat + block_values(tl.load(numbers + tl.program_id(0)))).to(tl.float32)
+    tl.store(squares + tl.program_id(0), tl.sum(x * x))
 
 
 @kernel()

@@ -1,5 +1,6 @@
 """Matrix products: cuBLAS for the plain ones, and a tile loop for the kernels that finish a product themselves."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from plait.ops.cuda import rounding
 from plait.ops.cuda.compiling import rehearsing
 from plait.ops.cuda.launch import Tile, properties
 from plait.ops.cuda.rows import matrix
@@ -26,6 +28,15 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
 
 
+def matmul_fp8(a: Tensor, b: Tensor, units: tuple[Tensor, Tensor], out: Tensor, long: bool = False) -> Tensor:
+    """a·bᵀ into `out`. Hopper's tensor cores sum FP8 in 14 bits, so a `long` sum is moved into fp32 as it goes."""
+    if not out.is_cuda:
+        return out.copy_(a.float() @ b.float().T * units[0] * units[1])
+    if rehearsing.get():
+        return out
+    return torch._scaled_mm(a, b.T, *units, out_dtype=out.dtype, use_fast_accum=not long, out=out)
+
+
 def factors(product: Product) -> list[tuple[Tensor, Tensor]]:
     """Each term's [T, I] and [O, I]."""
     pairs = [(product.x, product.weight), (product.low, product.adapter)]
@@ -33,18 +44,40 @@ def factors(product: Product) -> list[tuple[Tensor, Tensor]]:
 
 
 def multiply(product: Product) -> Tensor:
-    y = matrix(product.x, product.weight.spec.shape[product.transposed])
+    product = rounding.prepared(product)
+    y = new_output(product, product.weight.spec.shape[product.transposed])
     if product.bias:
         y.copy_(product.bias.value)
     for number, (x, w) in enumerate(factors(product)):
-        matmul(x, w.T, y, add=bool(number or product.bias))
+        if x.itemsize == 1:
+            matmul_fp8(x, w, (product.x.fp8.unit, product.weight.unit), y)
+        else:
+            matmul(x, w.T, y, add=bool(number or product.bias))
     product.weight.store.device.flush()
     return y
 
 
+def new_output(product: Product, channels: int) -> Tensor:
+    """In the compute type."""
+    return matrix(product.x, channels, product.weight.store.flat["operand"].dtype)
+
+
 def add_gradient(weight: Weight, dy: Tensor, x: Tensor | None) -> None:
-    if weight.spec.trains:
-        weight.store.device.deferred.append(lambda: add_outer_products(weight, dy, x))
+    jobs = weight.store.device.deferred
+    if x is not None and rounding.runs_in_fp8(weight, len(x)):
+        operands = rounding.in_fp8(dy, rounding.E5M2), rounding.in_fp8(x, rounding.E4M3)
+        jobs.append(partial(add_outer_products_fp8, weight, *operands))
+    elif weight.spec.trains:
+        jobs.append(partial(add_outer_products, weight, rounding.exact(dy), x if x is None else rounding.exact(x)))
+
+
+def add_outer_products_fp8(weight: Weight, dy: rounding.Fp8, x: rounding.Fp8) -> None:
+    with weight.summing(*dy, *x, heavy=True):
+        gradient, first = weight.view("gradient"), weight.is_first_term()
+        operands = rounding.transposed(dy), rounding.transposed(x), (dy.unit, x.unit)
+        term = matmul_fp8(*operands, gradient if first else torch.empty_like(gradient), long=True)
+        if not first and not rehearsing.get():
+            gradient += term
 
 
 def add_outer_products(weight: Weight, dy: Tensor, x: Tensor | None, heavy: bool = True) -> None:
@@ -61,26 +94,28 @@ def add_outer_products(weight: Weight, dy: Tensor, x: Tensor | None, heavy: bool
 
 
 def tiled_factors(product: Product, tile: Tile, parts: int = 1) -> list[Any]:
-    """x, the weight, low and the adapter, for `tile_product`. A tile's columns come from `parts` parts of the rows."""
+    """The first five arguments of `tile_product`. A tile's columns come from `parts` parts of the weight's rows."""
     found: list[Any] = []
     for x, w in factors(product):
-        if product.transposed:
+        if product.transposed and x.itemsize > 1:
             right = tiled(w.T, tile.k, tile.n)
         else:
             right = tiled(w.unflatten(0, (parts, -1)), parts, tile.n // parts, tile.k)
         found += [tiled(x, tile.m, tile.k), right]
-    return found + [None] * (4 - len(found))
+    return found + [None] * (4 - len(found)) + [product.weight.unit if product.x.itemsize == 1 else None]
 
 
 def depths(product: Product) -> tuple[int, int]:
     return product.x.shape[1], product.low.shape[1] if product.low is not None else 0
 
 
-def tiled(x: Tensor, *block: int) -> Any:
+def tiled(x: Tensor | None, *block: int) -> Any:
     """x, for a kernel to `open_blocks` and move a block at a time. Beyond its edges it reads zeros, and writes nothing.
 
     Without the copy engine Triton falls back on plain loads, which are wide only if it knows the strides.
     """
+    if x is None:
+        return None
     if properties(x.device).copy_engine:
         return TensorDescriptor.from_tensor(x, list(block))
     return (
@@ -125,9 +160,20 @@ def add_product(total, x, weight, row, column, INPUTS: tl.constexpr):
 
 
 @triton.jit
-def tile_product(x, weight, low, adapter, row, column, N: tl.constexpr, INPUTS: tl.constexpr, RANK: tl.constexpr):
+def tile_product(x, weight, low, adapter, unit, row, column, N: tl.constexpr, INPUTS: tl.constexpr, RANK: tl.constexpr):
+    """In FP8 the result has x's unit."""
     M: tl.constexpr = x.block_shape[0]
     total = add_product(tl.zeros((M, N), tl.float32), x, weight, row, column, INPUTS)
     if RANK:
         total = add_product(total, open_blocks(low), open_blocks(adapter), row, column, RANK)
+    if unit is not None:
+        total *= tl.load(unit)
     return total
+
+
+@triton.jit
+def store_both_ways(out, transposed, row, column, value):
+    value = value.to(out.dtype)
+    out.store([row, column], value)
+    if transposed is not None:
+        open_blocks(transposed).store([column, row], value.T)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.launch import begin, early, product_grid, product_tile
-from plait.ops.cuda.products import corner, depths, open_blocks, tile_product, tiled, tiled_factors
+from plait.ops.cuda.products import corner, depths, new_output, open_blocks, tile_product, tiled, tiled_factors
+from plait.ops.cuda.rounding import prepared
 from plait.ops.cuda.rows import INTERPRETED, matrix
 from plait.ops.types import Heads, Layout, Product
 
@@ -95,26 +96,28 @@ def rotate_kernel(x, qkv, frequencies, past, T, S, OUTPUTS: tl.constexpr, ROTATE
 
 
 def multiply_rotate(product: Product, positions: Positions) -> Tensor:
-    x, tile = product.x, product_tile("rope", product)
-    qkv = matrix(x, product.weight.spec.shape[0])
+    product = prepared(product)
+    x, tile, qkv = product.x, product_tile("rope", product), new_output(product, product.weight.spec.shape[0])
     multiply_rotate_kernel[product_grid(tile, x, qkv.shape[1])](
         *tiled_factors(product, tile), product.bias and product.bias.value, tiled(qkv, tile.m, tile.n),
-        *rotation(x, positions), *depths(product), **tile.options(x),
+        *rotation(x, positions), *depths(product), tile.resident > 0, **tile.options(x),
     )  # fmt: skip
     return qkv
 
 
 @kernel("T", "S")
 def multiply_rotate_kernel(
-    x, weight, low, adapter, bias, qkv, frequencies, past, T, S,
-    OUTPUTS: tl.constexpr, ROTATED: tl.constexpr, INPUTS: tl.constexpr, RANK: tl.constexpr,
+    x, weight, low, adapter, unit, bias, qkv, frequencies, past, T, S,
+    OUTPUTS: tl.constexpr, ROTATED: tl.constexpr, INPUTS: tl.constexpr, RANK: tl.constexpr, FLAT: tl.constexpr,
 ):  # fmt: skip
     x, weight, qkv = open_blocks(x), open_blocks(weight), open_blocks(qkv)
+    M: tl.constexpr = qkv.block_shape[0]
     N: tl.constexpr = qkv.block_shape[1]
-    row, column = corner(begin(), OUTPUTS, qkv.block_shape[0], N)
-    frequency = tl.load(frequencies + column // 2 + tl.arange(0, N // 2))
-    y = tile_product(x, weight, low, adapter, row, column, N, INPUTS, RANK)
-    if bias is not None:
-        channel = column + tl.arange(0, N)[None, :]
-        y += tl.load(bias + channel, channel < OUTPUTS, 0.0)
-    store_turned(qkv, y, row, column, frequency, past, T, S, ROTATED)
+    for tile in tl.range(begin(), tl.cdiv(T, M) * tl.cdiv(OUTPUTS, N), tl.num_programs(0), flatten=FLAT):
+        row, column = corner(tile, OUTPUTS, M, N)
+        frequency = tl.load(frequencies + column // 2 + tl.arange(0, N // 2))
+        y = tile_product(x, weight, low, adapter, unit, row, column, N, INPUTS, RANK)
+        if bias is not None:
+            channel = column + tl.arange(0, N)[None, :]
+            y += tl.load(bias + channel, channel < OUTPUTS, 0.0)
+        store_turned(qkv, y, row, column, frequency, past, T, S, ROTATED)

@@ -1,79 +1,64 @@
-"""The mHC router with the sublayer's RMSNorm, in one pass over the streams each way.
+"""The mHC router with the sublayer's RMSNorm.
 
-A row is held as a tuple of narrow pieces. So a warp takes several tokens at once, which share its loads of the
-router's weight, and a width such as 288 is not padded to 512.
+A program takes some tokens a piece of their channels at a time. So the kernels are as small at any width, 288 is not
+padded to 512, and tensor cores multiply by the router's weight.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from plait.ops.cuda.compiling import kernel
-from plait.ops.cuda.launch import begin, begin_from_last, over_pieces
-from plait.ops.cuda.rows import INTERPRETED, block_rows, matrix, padded, pitch, row_sum
+from plait.ops.cuda.launch import begin, begin_from_last, over_pieces, over_rows
+from plait.ops.cuda.products import add_outer_products, corner
+from plait.ops.cuda.residual import inverse_rms, new_normed
+from plait.ops.cuda.rows import block_rows, load, load_vector, matrix, padded, pitch, row_sum
 from plait.ops.cuda.sinkhorn import post_and_mix
-from plait.ops.cuda.streams import Routed, load_coefficient, store_coefficient
+from plait.ops.cuda.streams import Routed, load_coefficient, load_streams, store_coefficient
 from plait.ops.cuda.weights import Weight
 from plait.ops.types import ROUTER_EPS, Router, Routing
 
 EPS = tl.constexpr(ROUTER_EPS)
-RUN, CHANNELS = 512, 64  # of the streams, in one program's share of the weight's gradient
 
 
 @triton.jit
-def piece(x, token, T, s, p, N: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr):
-    """The addresses of piece p of stream s in some rows of x [T, N·D], and which of them exist."""
-    channel = p * WIDTH + tl.arange(0, WIDTH)[None, :]
-    return x + token.to(tl.int64) * pitch(N * D) + s * D + channel, (token < T) & (channel < D)
+def piece(x, row, rows, channel, s, N: tl.constexpr, D: tl.constexpr):
+    """The addresses of some channels of stream s in some rows of x [rows, N·D], and which of them exist."""
+    return x + row.to(tl.int64) * pitch(N * D) + s * D + channel, (row < rows) & (channel < D)
 
 
 @triton.jit
-def load_pieces(x, token, T, N: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr):
-    """Indexed [piece][stream]."""
+def load_pieces(x, row, rows, channel, N: tl.constexpr, D: tl.constexpr):
+    """One for each stream."""
     pieces = ()
-    for p in tl.static_range((D + WIDTH - 1) // WIDTH):
-        across = ()
-        for s in tl.static_range(N):
-            at, inside = piece(x, token, T, s, p, N, D, WIDTH)
-            across += (tl.load(at, inside, 0.0).to(tl.float32),)
-        pieces += (across,)
+    for s in tl.static_range(N):
+        at, inside = piece(x, row, rows, channel, s, N, D)
+        pieces += (tl.load(at, inside, 0.0),)
     return pieces
 
 
 @triton.jit
-def load_piece(vector, p, D: tl.constexpr, WIDTH: tl.constexpr):
-    channel = p * WIDTH + tl.arange(0, WIDTH)[None, :]
-    return tl.load(vector + channel, channel < D, 0.0)
-
-
-@triton.jit
-def prefetch_rows(x, token, T, D: tl.constexpr):
-    """Starts fp32 rows on their way into the cache, which takes no registers."""
-    if not INTERPRETED:
-        lines = tl.minimum(32 * tl.arange(0, padded(D, 32) // 32), D - 1)[None, :]
-        at = x + tl.minimum(token, T - 1).to(tl.int64) * pitch(D) + lines
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, False, 1)
-
-
-@triton.jit
 def blend(tiles, shares):
-    total = shares[0] * tiles[0]
+    total = shares[0] * tiles[0].to(tl.float32)
     for s in tl.static_range(1, len(tiles)):
-        total += shares[s] * tiles[s]
+        total += shares[s] * tiles[s].to(tl.float32)
     return total
 
 
+def weight_like(streams: Tensor, router: Router) -> Tensor:
+    return router.weight.value if streams.dtype == torch.float32 else router.weight.operand
+
+
 def route(streams: Tensor, router: Router, gain: Weight, eps: float) -> tuple[Tensor, Routing]:
-    n, width = router.streams, gain.spec.shape[0]
-    normed, scales = matrix(streams, width, gain.operand.dtype), streams.new_empty(len(streams))
-    logits, coefficients = matrix(streams, n * (n + 2)), matrix(streams, n * (n + 2))
-    grid, options = over_pieces("route", streams, width, n)
-    route_kernel[grid](
-        streams, router.weight.value, router.bias.value, gain.value, normed, scales, logits, coefficients,
+    n, normed, scales = router.streams, new_normed(streams, gain), gain.value.new_empty(len(streams))
+    logits, coefficients = (matrix(streams, n * (n + 2), torch.float32) for _ in range(2))
+    blocks, options = over_pieces("route", streams, n)
+    route_kernel[(blocks,)](
+        streams, weight_like(streams, router), router.bias.value, gain.value, normed, scales, logits, coefficients,
         float(router.pre_scale), eps, len(streams), **options,
     )  # fmt: skip
-    with gain.store.device.router_stream():
-        post_and_mix(logits, coefficients, router)
+    post_and_mix(logits, coefficients, router)
     return normed, Routing(coefficients, Routed(logits, scales, router))
 
 
@@ -82,33 +67,45 @@ def route_kernel(
     streams, weight, bias, gain, normed, scales, logits, coefficients, pre_scale, eps,
     T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    token = block_rows(begin_from_last(), ROWS)
-    r, squares, z, shares = load_pieces(streams, token, T, N, D, WIDTH), 0.0, (), ()
-    for p in tl.static_range(len(r)):
-        squares += blend(r[p], r[p])
-    scale = tl.rsqrt(row_sum(squares) * (1 / (N * D)) + EPS)
-    for k in tl.static_range(N * (N + 2)):
-        terms = 0.0
-        for p in tl.static_range(len(r)):
-            for s in tl.static_range(N):
-                terms += r[p][s] * load_piece(weight + k * pitch(N * D) + s * D, p, D, WIDTH)
-        z += (row_sum(terms) * scale + tl.load(bias + k),)
-    for s in tl.static_range(N):
-        shares += (pre_scale * tl.sigmoid(z[s]),)
+    """The size of h = Σ shares·r follows from the streams' overlaps with each other, which need no shares.
 
-    squares, h = 0.0, ()
-    for p in tl.static_range(len(r)):
-        h += (blend(r[p], shares),)
-        squares += h[p] * h[p]
-    inverse_rms = tl.rsqrt(row_sum(squares) * (1 / D) + eps)
-    for p in tl.static_range(len(r)):
-        at, inside = piece(normed, token, T, 0, p, 1, D, WIDTH)
-        tl.store(at, load_piece(gain, p, D, WIDTH) * h[p] * inverse_rms, inside)
-    tl.store(scales + token, scale, token < T)
-    for k in tl.static_range(N * (N + 2)):
-        store_coefficient(logits, token, T, k, z[k], N)
+    So the streams are crossed twice, the second time in the cache.
+    """
+    OUTPUTS: tl.constexpr = N * (N + 2)
+    token, k = block_rows(begin_from_last(), ROWS), tl.arange(0, padded(OUTPUTS, 16))
+    z, overlaps = tl.zeros((ROWS, k.shape[0]), tl.float32), ((tl.zeros((ROWS, 1), tl.float32),) * N,) * N
+    for first in tl.range(0, D, WIDTH, num_stages=3):
+        channel, sums = first + tl.arange(0, WIDTH)[None, :], ()
+        r, w = load_pieces(streams, token, T, channel, N, D), load_pieces(weight, k[:, None], OUTPUTS, channel, N, D)
+        for s in tl.static_range(N):
+            z = tl.dot(r[s], w[s].T, z, input_precision="tf32x3")
+            with_others = ()
+            for t in tl.static_range(N):
+                with_others += (overlaps[s][t] + row_sum(r[s].to(tl.float32) * r[t].to(tl.float32)),)
+            sums += (with_others,)
+        overlaps = sums
+
+    squares, shares = 0.0, ()
     for s in tl.static_range(N):
-        store_coefficient(coefficients, token, T, s, tl.sigmoid(z[s]), N)
+        squares += overlaps[s][s]
+    scale = tl.rsqrt(squares * (1 / (N * D)) + EPS)
+    z = z * scale + tl.load(bias + k, k < OUTPUTS, 0.0)[None, :]
+    pre, at = tl.sigmoid(z), token * pitch(OUTPUTS) + k[None, :]
+    tl.store(scales + token, scale, token < T)
+    tl.store(logits + at, z, (token < T) & (k < OUTPUTS)[None, :])
+    tl.store(coefficients + at, pre, (token < T) & (k < N)[None, :])
+    for s in tl.static_range(N):
+        shares += (pre_scale * row_sum(tl.where(k[None, :] == s, pre, 0.0)),)
+    squares = 0.0
+    for s in tl.static_range(N):
+        squares += shares[s] * blend(overlaps[s], shares)
+    inverse = tl.rsqrt(squares * (1 / D) + eps)
+
+    for first in tl.range(0, D, WIDTH, num_stages=3):
+        channel = first + tl.arange(0, WIDTH)[None, :]
+        h = blend(load_pieces(streams, token, T, channel, N, D), shares)
+        target, inside = piece(normed, token, T, channel, 0, 1, D)
+        tl.store(target, tl.load(gain + channel, channel < D) * h * inverse, inside)
 
 
 def route_backward(
@@ -121,104 +118,80 @@ def route_backward(
     gain: Weight,
     eps: float,
 ) -> Tensor:
+    """With z = scale·W·r + b, the router adds Wᵀ·dproduct - r·scale²·Σ dz·(z - b) / ND, where dproduct = scale·dz."""
     (count, width), n, (logits, scales, _), dlogits = dnormed.shape, router.streams, routing.saved, dcoefficients
-    gain.store.device.wait_for_router()
-    grid, options = over_pieces("route_backward", streams, width, n)
-    dgain = streams.new_empty(*grid, pitch(width))
-    route_backward_kernel[grid](
-        dnormed, dlogits, dmerged, dgain, streams, scales, logits, routing.coefficients,
-        router.weight.value, router.bias.value, gain.value, float(router.pre_scale), eps, count, **options,
+    dstreams, dproduct, factors = matrix(streams, n * width), matrix(streams, n * (n + 2)), scales.new_empty(count, 4)
+    grid, options = over_rows("route_sums", streams, width)
+    route_sums_kernel[grid](
+        dnormed, dlogits, dproduct, factors, streams, scales, logits, routing.coefficients,
+        router.bias.value, gain.value, float(router.pre_scale), eps, count, n, **options,
     )  # fmt: skip
-    runs, outputs = triton.cdiv(count, RUN), n * (n + 2)
-    dweight, dbias = streams.new_empty(runs, outputs, pitch(n * width)), streams.new_empty(runs, pitch(outputs))
-    with router.weight.summing(dlogits, scales, streams, dgain, dweight, dbias):
-        router_gradient_kernel[triton.cdiv(n * width, CHANNELS), runs](
-            dlogits, scales, streams, dweight, dbias, count, outputs, n * width, RUN, CHANNELS
-        )
-        for weight, parts in ((gain, dgain), (router.weight, dweight), (router.bias, dbias)):
-            weight.add_parts(parts)
-    return dmerged
+    blocks, options = over_pieces("route_backward", streams, n)
+    dgain = scales.new_empty(blocks, pitch(width))
+    route_backward_kernel[(blocks * triton.cdiv(width, options["WIDTH"]),)](
+        dnormed, dmerged, dproduct, factors, dstreams, dgain, streams, routing.coefficients,
+        weight_like(streams, router), gain.value, float(router.pre_scale), count, **options,
+    )  # fmt: skip
+    add_outer_products(router.weight, dproduct, streams, heavy=False)
+    add_outer_products(router.bias, dlogits, None, heavy=False)
+    with gain.summing(dgain):
+        gain.add_parts(dgain)
+    return dstreams
+
+
+@kernel()
+def route_sums_kernel(
+    dnormed, dlogits, dproduct, factors, streams, scales, logits, coefficients, bias, gain, pre_scale, eps,
+    T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """All that needs a whole row. It completes dlogits with those of pre, and leaves three factors for each token."""
+    token, pre, shares, dz, along_z = block_rows(begin_from_last(), ROWS), (), (), (), 0.0
+    for s in tl.static_range(N):
+        pre += (load_coefficient(coefficients, token, T, s, N),)
+        shares += (pre_scale * pre[s],)
+    r, d = load_streams(streams, token, T, D, N), load_vector(gain, token, D) * load(dnormed, token, T, D)
+
+    h = blend(r, shares)
+    inverse = inverse_rms(h, eps, D)
+    along = inverse * inverse * inverse * row_sum(d * h) * (1 / D)
+    scale = tl.load(scales + token, token < T, 0.0)
+    for k in tl.static_range(N * (N + 2)):
+        if k < N:
+            dz += (row_sum((inverse * d - along * h) * r[k]) * shares[k] * (1 - pre[k]),)
+        else:
+            dz += (load_coefficient(dlogits, token, T, k, N),)
+        along_z += dz[k] * (load_coefficient(logits, token, T, k, N) - tl.load(bias + k))
+    for k in tl.static_range(N * (N + 2)):
+        store_coefficient(dproduct, token, T, k, scale * dz[k], N)
+        if k < N:
+            store_coefficient(dlogits, token, T, k, dz[k], N)
+    tl.store(factors + 4 * token, inverse, token < T)
+    tl.store(factors + 4 * token + 1, along, token < T)
+    tl.store(factors + 4 * token + 2, scale * scale * along_z * (1 / (N * D)), token < T)
 
 
 @kernel()
 def route_backward_kernel(
-    dnormed, dlogits, dstreams, dgain_parts, streams, scales, logits, coefficients, weight, bias, gain, pre_scale, eps,
+    dnormed, dmerged, dproduct, factors, dstreams, dgain_parts, streams, coefficients, weight, gain, pre_scale,
     T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Turns dmerged into dstreams in place, and completes dlogits with those of pre.
-
-    With z = scale·W·r + b, the router adds scale·Wᵀ·dz - r·scale²·Σ dz·(z - b) / ND.
-    """
-    PIECES: tl.constexpr = (D + WIDTH - 1) // WIDTH
-    dgain = (tl.zeros((ROWS, WIDTH), tl.float32),) * PIECES
-    for block in tl.range(begin(), tl.cdiv(T, ROWS), tl.num_programs(0), disable_licm=True):
-        token = block_rows(block, ROWS)
-        r, dn = load_pieces(streams, token, T, N, D, WIDTH), load_pieces(dnormed, token, T, 1, D, WIDTH)
-        prefetch_rows(dstreams, token, T, N * D)
-        scale, pre, shares = tl.load(scales + token, token < T, 0.0), (), ()
-        for s in tl.static_range(N):
-            pre += (load_coefficient(coefficients, token, T, s, N),)
-            shares += (pre_scale * pre[s],)
-
-        # Back through the RMSNorm of h = Σ shares·r
-        squares, overlap, dh, sums = 0.0, 0.0, (), ()
-        for p in tl.static_range(PIECES):
-            h = blend(r[p], shares)
-            squares += h * h
-            overlap += load_piece(gain, p, D, WIDTH) * dn[p][0] * h
-        inverse_rms = tl.where(token < T, tl.rsqrt(row_sum(squares) * (1 / D) + eps), 0.0)
-        c = inverse_rms * inverse_rms * row_sum(overlap) * (1 / D)
-        for p in tl.static_range(PIECES):
-            h = blend(r[p], shares)
-            sums += (dgain[p] + dn[p][0] * h * inverse_rms,)
-            dh += (inverse_rms * (load_piece(gain, p, D, WIDTH) * dn[p][0] - h * c),)
-        dgain = sums
-
-        along, dz = 0.0, ()
-        for k in tl.static_range(N * (N + 2)):
-            if k < N:
-                terms = 0.0
-                for p in tl.static_range(PIECES):
-                    terms += dh[p] * r[p][k]
-                dz += (row_sum(terms) * shares[k] * (1 - pre[k]),)
-            else:
-                dz += (load_coefficient(dlogits, token, T, k, N),)
-            along += dz[k] * (load_coefficient(logits, token, T, k, N) - tl.load(bias + k))
-
-        dmerged, results = load_pieces(dstreams, token, T, N, D, WIDTH), ()
-        for p in tl.static_range(PIECES):
-            for s in tl.static_range(N):
-                total = shares[s] * dh[p] - r[p][s] * (scale * scale * along * (1 / (N * D)))
-                for k in tl.static_range(N * (N + 2)):
-                    total += scale * dz[k] * load_piece(weight + k * pitch(N * D) + s * D, p, D, WIDTH)
-                for i in tl.static_range(N):
-                    total += load_coefficient(coefficients, token, T, (2 + i) * N + s, N) * dmerged[p][i]
-                results += (total,)
-        for s in tl.static_range(N):
-            store_coefficient(dlogits, token, T, s, dz[s], N)
-            for p in tl.static_range(PIECES):
-                at, inside = piece(dstreams, token, T, s, p, N, D, WIDTH)
-                tl.store(at, results[p * N + s], inside)
-    for p in tl.static_range(PIECES):
-        part, exists = piece(dgain_parts, block_rows(tl.program_id(0), 1), tl.num_programs(0), 0, p, 1, D, WIDTH)
-        tl.store(part, tl.sum(dgain[p], 0, keep_dims=True), exists)
-
-
-@kernel()
-def router_gradient_kernel(
-    dlogits, scales, streams, dweight, dbias,
-    T, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    run, channel = tl.program_id(1), tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    k = tl.arange(0, padded(OUTPUTS, 16))
-    total, bias = tl.zeros((k.shape[0], CHANNELS), tl.float32), tl.zeros((64, k.shape[0]), tl.float32)
-    for block in range(RUN // 64):
-        token = block_rows(run * (RUN // 64) + block, 64)
-        dz = tl.load(dlogits + token * pitch(OUTPUTS) + k[None, :], (token < T) & (k < OUTPUTS)[None, :], 0.0)
-        r = tl.load(streams + token.to(tl.int64) * pitch(INPUTS) + channel, (token < T) & (channel < INPUTS), 0.0)
-        total = tl.dot((dz * tl.load(scales + token, token < T, 0.0)).T, r, total, input_precision="tf32x3")
-        bias += dz
-    at = dweight + (run * OUTPUTS + k[:, None]) * pitch(INPUTS) + channel
-    tl.store(at, total, (k < OUTPUTS)[:, None] & (channel < INPUTS))
-    if tl.program_id(0) == 0:
-        tl.store(dbias + run * pitch(OUTPUTS) + k, tl.sum(bias, 0), k < OUTPUTS)
+    OUTPUTS: tl.constexpr = N * (N + 2)
+    row, column = corner(begin(), D, ROWS, WIDTH)
+    token, channel = block_rows(row // ROWS, ROWS), column + tl.arange(0, WIDTH)[None, :]
+    k, shares = tl.arange(0, padded(OUTPUTS, 16)), ()
+    r, d = load_pieces(streams, token, T, channel, N, D), load_pieces(dmerged, token, T, channel, N, D)
+    w, dn = load_pieces(weight, k[:, None], OUTPUTS, channel, N, D), load_pieces(dnormed, token, T, channel, 1, D)[0]
+    dz = load_pieces(dproduct, token, T, k[None, :], 1, OUTPUTS)[0]
+    inverse, along = tl.load(factors + 4 * token, token < T, 0.0), tl.load(factors + 4 * token + 1, token < T, 0.0)
+    shrink = tl.load(factors + 4 * token + 2, token < T, 0.0)
+    for s in tl.static_range(N):
+        shares += (pre_scale * load_coefficient(coefficients, token, T, s, N),)
+    h = blend(r, shares)
+    dh = inverse * tl.load(gain + channel, channel < D, 0.0) * dn - along * h
+    for s in tl.static_range(N):
+        total = shares[s] * dh - shrink * r[s]
+        for i in tl.static_range(N):
+            total += load_coefficient(coefficients, token, T, (2 + i) * N + s, N) * d[i]
+        target, inside = piece(dstreams, token, T, channel, s, N, D)
+        tl.store(target, total + tl.dot(dz, w[s], input_precision="tf32x3").to(dz.dtype), inside)
+    tl.store(dgain_parts + row // ROWS * pitch(D) + channel, tl.sum(inverse * dn * h, 0, keep_dims=True), channel < D)

@@ -1,7 +1,6 @@
 """Matrices in memory, and the tiles of whole rows that kernels move in and out of them."""
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -10,13 +9,6 @@ from torch import Tensor
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(math.log2(math.e))
-
-
-class Halves(NamedTuple):
-    """An fp32 matrix whose bf16 rounding is wanted too, which then costs no extra bytes."""
-
-    high: Tensor  # bf16
-    low: Tensor  # int16: the difference between the two bit patterns
 
 
 @triton.constexpr_function
@@ -44,39 +36,32 @@ def block_rows(block, ROWS: tl.constexpr):
 
 @triton.jit
 def offsets(token, T, D: tl.constexpr, stream: tl.constexpr = 0, N: tl.constexpr = 1):
-    """Of some rows of one of the N streams in a [T, N·D], and which of them lie inside it."""
+    """Of some rows of one of the N streams in a [T, N·D], and which of them lie inside it.
+
+    A thread takes eight channels whatever their type, so that values need not move between threads.
+    """
     channel = tl.arange(0, padded(D))[None, :]
-    return token.to(tl.int64) * pitch(N * D) + stream * D + channel, (token < T) & (channel < D)
+    at = tl.max_contiguous(token.to(tl.int64) * pitch(N * D) + stream * D + channel, [1, 8])
+    return at, (token < T) & (channel < D)
 
 
 @triton.jit
 def load(x, token, T, D: tl.constexpr, stream: tl.constexpr = 0, N: tl.constexpr = 1):
     """As fp32, with zeros beyond the edges. What is read once should not push the kernel's output out of the cache."""
     at, inside = offsets(token, T, D, stream, N)
-    if isinstance(x, tl.tensor):
-        return tl.load(x + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
-    else:
-        high = tl.load(x[0] + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
-        low = tl.load(x[1] + at, inside, 0, eviction_policy="evict_first")
-        return (high.to(tl.int32, bitcast=True) + low).to(tl.float32, bitcast=True)
+    return tl.load(x + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
 
 
 @triton.jit
 def store(x, token, T, value, D: tl.constexpr, stream: tl.constexpr = 0, N: tl.constexpr = 1):
     at, inside = offsets(token, T, D, stream, N)
-    if isinstance(x, tl.tensor):
-        tl.store(x + at, value, inside)
-    else:
-        high = value.to(tl.bfloat16)
-        low = value.to(tl.int32, bitcast=True) - high.to(tl.float32).to(tl.int32, bitcast=True)
-        tl.store(x[0] + at, high, inside)
-        tl.store(x[1] + at, tl.minimum(low, 0x7FFF).to(tl.int16), inside)  # a tie rounded down loses its last bit
+    tl.store(x + at, value, inside)
 
 
 @triton.jit
-def load_vector(x, D: tl.constexpr):
-    """[1, D]."""
-    channel = tl.arange(0, padded(D))[None, :]
+def load_vector(x, token, D: tl.constexpr):
+    """A copy for each token. One row would be spread over the threads in another way, and have to be moved."""
+    channel = tl.broadcast(tl.arange(0, padded(D))[None, :], token)[0]
     return tl.load(x + channel, channel < D, 0.0)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from plait.ops.cuda.compiling import kernel
 from plait.ops.cuda.dropout import dropped, mask
 from plait.ops.cuda.launch import begin, begin_from_last, over_rows
+from plait.ops.cuda.residual import new_gradient, store_gradient
 from plait.ops.cuda.rows import block_rows, load, matrix, pitch, row_sum, store
 from plait.ops.cuda.sinkhorn import post_and_mix_backward
 from plait.ops.types import Dropout, Router, Routing
@@ -46,7 +47,6 @@ def count_streams(streams: Tensor, y: Tensor) -> int:
 
 
 def merge(streams: Tensor, y: Tensor, routing: Routing, dropout: Dropout | None) -> Tensor:
-    routing.saved.router.weight.store.device.wait_for_router()
     merged = matrix(streams, streams.shape[1])
     grid, options = over_rows("merge", y, y.shape[1])
     merge_kernel[grid](
@@ -72,28 +72,28 @@ def merge_backward(
     dmerged: Tensor, streams: Tensor, y: Tensor, routing: Routing, dropout: Dropout | None
 ) -> tuple[Tensor, Tensor]:
     """The second result becomes the gradient of the logits, but for those of pre, which `route_backward` finds."""
-    dy, dcoefficients = matrix(y, y.shape[1]), matrix(streams, routing.coefficients.shape[1])
+    (dy, fp8), dcoefficients = new_gradient(y), matrix(routing.coefficients, routing.coefficients.shape[1])
     grid, options = over_rows("merge_backward", y, y.shape[1])
     merge_backward_kernel[grid](
-        dmerged, streams, y, mask(dropout), routing.coefficients, dy, dcoefficients,
+        dmerged, streams, y, mask(dropout), routing.coefficients, dy, fp8, dcoefficients,
         len(y), count_streams(streams, y), **options,
     )  # fmt: skip
     logits, _, router = routing.saved
-    with router.weight.store.device.router_stream():
-        post_and_mix_backward(dcoefficients, logits, router)
+    post_and_mix_backward(dcoefficients, logits, router)
     return dy, dcoefficients
 
 
 @kernel()
 def merge_backward_kernel(
-    dmerged, streams, y, mask, coefficients, dy, dcoefficients, T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr
-):
+    dmerged, streams, y, mask, coefficients, dy, fp8, dcoefficients,
+    T, N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
     token = block_rows(begin_from_last(), ROWS)
     d, r = load_streams(dmerged, token, T, D, N), load_streams(streams, token, T, D, N)
     branch, dbranch = dropped(load(y, token, T, D), token, mask), 0.0
     for i in tl.static_range(N):
         dbranch += load_coefficient(coefficients, token, T, N + i, N) * d[i]
-    store(dy, token, T, dropped(dbranch, token, mask), D)
+    store_gradient(dy, fp8, token, T, dropped(dbranch, token, mask), D)
     for i in tl.static_range(N):
         store_coefficient(dcoefficients, token, T, N + i, row_sum(d[i] * branch), N)
         for j in tl.static_range(N):

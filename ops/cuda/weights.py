@@ -85,7 +85,7 @@ class Weight:
         if slot == "value":
             self.operand.copy_(self.value)
 
-    def summing(self, *reads: Tensor, heavy: bool = False) -> AbstractContextManager[None]:
+    def summing(self, *reads: Tensor | None, heavy: bool = False) -> AbstractContextManager[None]:
         """Everything that adds to the gradient goes in here, off the path that the next layer waits for."""
         return self.store.device.gradient_stream(self, reads, heavy)
 
@@ -99,8 +99,8 @@ class Weight:
             return
         count, size = len(parts), parts.stride(0)
         gradient = self.padded("gradient")
-        add_parts_kernel[(triton.cdiv(size, 32),)](
-            gradient, parts, count, size, int(self.is_first_term()), gradient.shape[1], 128, 32
+        add_parts_kernel[(triton.cdiv(size, 8),)](
+            gradient, parts, count, size, int(self.is_first_term()), gradient.shape[1], 512, 8
         )
 
 

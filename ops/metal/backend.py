@@ -6,10 +6,13 @@ from importlib.util import find_spec
 
 from plait.ops.devices import has_gpu, unavailable
 from plait.ops.interface import Ops
+from plait.ops.types import EIGHT_BITS
 
 
 def create(precision: str, threads: int | None) -> Ops:
     """MLX has no use for `threads`. With PLAIT_METAL_ON_CPU=1 the same code runs on MLX's CPU device."""
+    if precision in EIGHT_BITS:
+        raise unavailable("metal", "it has no 8-bit products, so give --precision bf16 here")
     on_cpu = os.environ.get("PLAIT_METAL_ON_CPU") == "1"
     if not (on_cpu or has_gpu("metal")):
         here = f"{platform.system()} on {platform.machine()}"

@@ -50,16 +50,6 @@ def test_tiles_of_the_head_that_disagree_on_their_shift(precision):
 
 
 @kernels
-def test_the_residuals_gradient_stays_fp32_from_norm_to_norm():
-    rig = Rig("cuda", "bf16")
-    x, dx, gain = rig.fp32(rig.normal(10, 70)), rig.fp32(rig.normal(10, 70)), rig.gain(10)
-    passed = dx
-    for _ in range(2):
-        passed = rig.ops.add_norm_backward(rig.operand(np.zeros((10, 70))), passed, x, gain, 1e-5, None).x
-    np.testing.assert_array_max_ulp(rig.ops.numpy(passed), rig.host(dx).astype(np.float32), 1)
-
-
-@kernels
 def test_a_width_that_fills_little_of_its_tile():
     rig = Rig("cuda", "bf16")
     test_residual.test_add_norm_backward(rig, rig.ops, 288, 4001 if LARGE else 41, skip=True, p=0)

@@ -25,6 +25,7 @@ MODELS = [  # between them they launch every kernel, with its largest tiles
     {"lora.rank": 16, "model.head_size": 256, "model.qk_norm": True, "model.window": 9, "model.activation": "geglu"},
     {"lora.rank": 16, "model.head_size": 128, "model.qkv_bias": True, "model.activation": "geglu"},
 ]
+FP8_MODEL = {"model.layers": 2, "model.mhc.streams": 2, "model.mhc.layers": (0, 1)}
 
 
 def main(capability, precision):
@@ -39,8 +40,9 @@ def main(capability, precision):
 
     run, triton.JITFunction.run = triton.JITFunction.run, note
     compiling.rehearsing.set(True)
-    for number, keys in enumerate(MODELS):
-        synthetic = SyntheticRun(CudaOps(Device(), precision), Config.of(SMALL, keys), 300)
+    cases = [(precision, keys) for keys in MODELS] + [("fp8", FP8_MODEL)] * (capability >= 89)
+    for number, (kind, keys) in enumerate(cases):
+        synthetic = SyntheticRun(CudaOps(Device(), kind), Config.of(SMALL, keys), 300)
         synthetic.step(measure=False)
         if number == 0:
             tokens = np.zeros((1, 64), np.int32)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.cli import ROOT
 
-SHARED_KIB = {75: 64, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # for one block, by compute capability
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # for one block, by compute capability
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
@@ -25,6 +25,7 @@ def test_every_kernel_compiles_and_fits(capability):
     assert done.returncode == 0, done.stderr
     needs = json.loads(done.stdout.splitlines()[-1])
     sources = "".join(path.read_text("utf-8") for path in (ROOT / "ops" / "cuda").glob("*.py"))
-    assert {need["kernel"] for need in needs} == set(re.findall(r"def (\w+_kernel)\(", sources))
+    unused = {"round_kernel", "round_weights_kernel"} if capability < 89 else set()
+    assert {need["kernel"] for need in needs} == set(re.findall(r"def (\w+_kernel)\(", sources)) - unused
     assert [need for need in needs if need["shared"] > SHARED_KIB[capability] << 10] == []
     assert [need for need in needs if need["scratch"]] == [], "plait gives Triton no allocator"

@@ -23,6 +23,7 @@ LEFT_OUT = {
         "(65x2x1x40 and 70)",
     ],
     "tests/ops/test_cuda.py": [],
+    "tests/ops/test_cuda_rounding.py": [],
     "tests/ops/test_head.py": ["3x87", "4099x"],
     "tests/ops/test_optimizer.py": [],
     "tests/ops/test_products.py": ["x333", "(composed and far_from)"],

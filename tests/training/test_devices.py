@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from plait.configs.errors import UserError
+from plait.configs.schema import Config
 from plait.ops.devices import has_gpu
 from plait.ops.metal.operations import MetalOps
 from plait.training.hardware import device_check, devices
@@ -58,6 +59,13 @@ def test_an_exception_in_the_check_is_reported_and_not_remembered(gpu, monkeypat
         assert choose_device("auto").device == "cpu"
     assert "out of memory" in capsys.readouterr().err
     assert choose_device("auto").device == "metal"
+
+
+def test_a_gpu_whose_eight_bits_fail_trains_without_them(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(MetalOps, "eight_bits_pay", lambda *_: True)
+    ops = choose_device("auto")
+    assert devices.for_training(ops, Config()) is ops
+    assert "Not training in 8 bits" in capsys.readouterr().err
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_a_run(gpu, tmp_path):

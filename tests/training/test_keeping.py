@@ -112,7 +112,7 @@ def test_auto_takes_int8_where_it_pays_but_never_for_full_tuning_or_midway(base,
         return yaml.safe_load((run / "config.yaml").read_text())["precision"]
 
     begun = train_tiny(tmp_path, "begun", precision="auto")
-    monkeypatch.setattr(type(plait.load(base, device="cpu").ops), "int8_pays", lambda ops, width: True)
+    monkeypatch.setattr(type(plait.load(base, device="cpu").ops), "eight_bits_pay", lambda *_: True)
     new = train_tiny(tmp_path, "new", precision="auto")
     runs = [tune(base, tmp_path / str(rank), precision="auto", lora={"rank": rank}) for rank in (2, 0)]
     runs += [plait.train(resume=run, train={"steps": 5}) for run in (new, begun)]

@@ -1,6 +1,7 @@
 """Compares a GPU with the CPU on two tiny steps, once, and remembers the outcome."""
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from plait.ops.devices import HOST, open_device
 from plait.ops.interface import Ops
 from plait.training.update.synthetic import SyntheticRun
 
-TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
+TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp8": 0.25}
 ROWS = 64
 TRIAL = {
     "model.dim": 128,
@@ -39,11 +40,13 @@ def check(ops: Ops) -> str | None:
         error = float(record.read_text("ascii"))
     except (OSError, ValueError):
         say(f"First use of {ops.device} in {ops.precision}: checking it against the CPU...")
-        try:
-            found = trial(ops)
-        except Exception as failure:  # not remembered, since the cause may pass: another program holds the memory
-            return f"a trial step failed with {type(failure).__name__}: {failure}"
-        error = difference(found, trial(open_device(HOST, "fp32", 1)))
+        with ThreadPoolExecutor(1) as pool:  # so that the two compile their kernels at the same time
+            expected = pool.submit(host_trial)
+            try:
+                found = trial(ops)
+            except Exception as failure:  # not remembered, since the cause may pass: another program holds the memory
+                return f"a trial step failed with {type(failure).__name__}: {failure}"
+        error = difference(found, expected.result())
         say(f"It differs from the CPU by {error:.1e}; the limit is {TOLERANCE[ops.precision]:.0e}.")
         with suppress(OSError):
             record.parent.mkdir(parents=True, exist_ok=True)
@@ -69,6 +72,14 @@ def trial(ops: Ops, steps: int = 2) -> list[np.ndarray]:
     before = values()
     losses, norms = np.array([run.step(lr=0.1) for _ in range(steps)]).T
     return [losses, norms, values() - before]
+
+
+def host_trial() -> list[np.ndarray]:
+    ops = open_device(HOST, "fp32")
+    try:
+        return trial(ops)
+    finally:
+        ops.release()
 
 
 def difference(found: Iterable[np.ndarray], expected: Iterable[np.ndarray]) -> float:

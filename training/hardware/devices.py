@@ -21,9 +21,13 @@ def choose_device(device: str = "auto", precision: str = "auto", threads: int | 
 
 
 def for_training(ops: Ops, config: Config) -> Ops:
-    """`ops`, or under `precision: auto` the same device in int8, if that pays and the run is no full fine-tune."""
-    if config.precision == "auto" and (config.lora.rank or not config.init) and ops.int8_pays(config.model.dim):
-        return open_device(ops.device, "int8", config.threads)
+    """`ops`, or under `precision: auto` the same device in 8 bits, if that pays and the run is no full fine-tune."""
+    pays = ops.eight_bits_pay(config.model.dim, config.train.batch_size * config.model.seq_len, config.init is not None)
+    if config.precision == "auto" and (config.lora.rank or not config.init) and pays:
+        try:
+            return choose_device(ops.device, "int8", config.threads)
+        except UserError as error:
+            say(f"Not training in 8 bits. {headline(error)}")
     return ops
 
 

@@ -15,6 +15,7 @@ from plait.ops.interface import Ops
 from plait.ops.philox import dropout_counter
 from plait.ops.types import Layout, Tensor
 from plait.training.hardware.ranks import Ranks
+from plait.training.planning.budget import step_tokens
 from plait.training.update.objectives import Objective, likelihood
 from plait.training.update.optimizer import Optimizer
 
@@ -81,7 +82,7 @@ class Step:
         if first:
             ops.zero_gradients(weights.trained)
         layout, recompute = Layout.of(tokens, starts), self.config.train.recompute
-        with ops.rounding(outliers=self.config.init is not None):
+        with ops.rounding(outliers=self.config.init is not None, tokens=step_tokens(self.config)):
             x, backward = Pass(weights, layout, training=True, recompute=recompute, counter=counter).forward(tokens)
             x, shared = counted.gathered(ops, x), self.vocabulary.shared
             log_p, dx = ops.cross_entropy(weights.head, x, counted.targets, counted.loss_weights, shared)

@@ -215,14 +215,14 @@ class Int8(Layouts):
     way: int | None = None  # how the products that are being launched round their operands, if they do
 
     @contextmanager
-    def rounding(self, outliers: bool) -> Iterator[None]:
+    def rounding(self, outliers: bool, tokens: int = 1) -> Iterator[None]:
         self.way = None if self.precision != "int8" else ROTATED if outliers else NEAREST
         try:
             yield
         finally:
             self.way = None
 
-    def int8_pays(self, width: int) -> bool:
+    def eight_bits_pay(self, width: int, tokens: int, outliers: bool) -> bool:
         return INT8 and width >= NARROWEST
 
     def way_for(self, weight: Weight) -> int | None:
