@@ -1,4 +1,4 @@
-"""Whether int8 learns as the float type does: held-out loss over seeds, in several kinds of run.
+"""Whether 8-bit training learns as the float type does: held-out loss over seeds, in several kinds of run.
 
 Flags that this script does not know go to `plait train`, which needs --data.
 """
@@ -7,7 +7,7 @@ import argparse
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.training import metrics
+from benchmarks.training import metrics, spread
 
 SHAPE = "plain --model.dim 128 --model.seq_len 128 --train.steps 600"
 MUON = f"{SHAPE} --optim.name muon --optim.lr 8e-3 --optim.schedule wsd --optim.warmup 20"
@@ -25,14 +25,15 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", default=list(KINDS)[:-1], choices=KINDS)
     parser.add_argument("--against", default="bf16", choices=["bf16", "fp32"])
     parser.add_argument("--seeds", nargs="+", default=["1", "2", "3"])
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     args, extra = parser.parse_known_args()
 
     def loss(kind: str, precision: str, seed: str) -> float:
-        flags = [*KINDS[kind].split(), "--train.eval_every=1000000", "--device=cpu", *extra]
+        flags = [*KINDS[kind].split(), "--train.eval_every=1000000", "--device", args.device, *extra]
         return metrics([*flags, "--precision", precision, "--seed", seed])[0][-1]["val_loss"]
 
-    print(f"| run | {args.against} | int8 | difference |\n" + "| --- " * 4 + "|")
+    print(f"| run | {args.against} | 8 bits | difference |\n" + "| --- " * 4 + "|")
     with ThreadPoolExecutor(args.jobs) as pool:
         precisions = (args.against, "int8")
         runs = {
@@ -41,9 +42,8 @@ def main() -> None:
         }
         for kind, sides in runs.items():
             exact, rounded = ([run.result() for run in side] for side in sides)
-            cells = [f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}" for losses in (exact, rounded)]
             difference = statistics.mean(rounded) - statistics.mean(exact)
-            print(f"| {kind} | {' | '.join(cells)} | {difference:+.3f} |", flush=True)
+            print(f"| {kind} | {' | '.join(map(spread, (exact, rounded)))} | {difference:+.3f} |", flush=True)
 
 
 if __name__ == "__main__":

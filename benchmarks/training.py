@@ -41,9 +41,12 @@ def time_peer(shape: Shape, mode: str, device: str, seconds: float) -> dict[str,
 
 
 def metrics(flags: list[str], launcher: Sequence[str] = ()) -> tuple[list[dict[str, float]], float]:
-    """The lines of metrics.jsonl of a run that is then deleted, and its peak resident MiB."""
+    """The lines of metrics.jsonl of a run that is then deleted, and its peak MiB: resident, or on CUDA allocated."""
     with tempfile.TemporaryDirectory() as folder:
-        _, peak = run([*launcher, *PLAIT, "train", *flags, "--out", folder])
+        if "cuda" in flags:
+            peak = float(run([sys.executable, "-m", "benchmarks.cuda_peak", *flags, "--out", folder])[0])
+        else:
+            _, peak = run([*launcher, *PLAIT, "train", *flags, "--out", folder])
         return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()], peak
 
 
@@ -51,6 +54,11 @@ def median_speed(lines: Sequence[dict[str, float]]) -> float:
     """Tokens/s between the lines of metrics.jsonl."""
     pairs = itertools.pairwise(lines)
     return statistics.median((b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in pairs)
+
+
+def spread(losses: Sequence[float]) -> str:
+    """The mean and, with several seeds, the standard deviation."""
+    return f"{statistics.mean(losses):.3f}" + (f" ± {statistics.stdev(losses):.3f}" if len(losses) > 1 else "")
 
 
 def time_plait(shape: Shape, machine: list[str], steps: int, launcher: Sequence[str] = ()) -> dict[str, float]:
@@ -61,7 +69,7 @@ def time_plait(shape: Shape, machine: list[str], steps: int, launcher: Sequence[
         tokens = Path(folder, "tokens.npy")
         np.save(tokens, np.random.default_rng(0).integers(shape.vocab, size=2_000_000, dtype=np.uint16))
         lines, peak = metrics(["plain", *flags, *length, "--data", str(tokens), "--data.val_fraction", "0"], launcher)
-    if "cpu" not in machine:
+    if "metal" in machine:
         peak = json.loads(run([*PLAIT, "bench", *flags, "--json"])[0])["peak_mib"]
     return {"tokens_per_s": median_speed(lines), "peak_mib": peak}
 

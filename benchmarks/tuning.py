@@ -38,7 +38,7 @@ def main() -> None:
             run([sys.executable, "-m", "benchmarks.published", name, model])
             write_records(data, args.batch * (args.steps + 1), args.length)
             flags = ["--init", model, "--data", str(data), "--data.val_fraction=0", "--lora.rank=16"]
-            flags += [f"--train.batch_size={args.batch}", f"--model.seq_len={args.length}", f"--device={args.device}"]
+            flags += [f"--train.batch_size={args.batch}", f"--model.seq_len={args.length}", "--device", args.device]
             flags += [f"--train.steps={args.steps + 1}", "--train.log_every=1", "--train.rehearsal=0"]
             theirs, ours = [], {precision: [] for precision in args.precisions}
             for _ in range(args.rounds):

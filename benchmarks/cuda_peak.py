@@ -1,0 +1,10 @@
+"""Trains with the flags of `plait train`, and prints the most MiB of tensors that were on the GPU."""
+
+import torch
+
+import plait
+from plait.configs.loader import config_parser, given
+
+if __name__ == "__main__":
+    plait.train(**given(config_parser("train", __doc__).parse_args()))
+    print(torch.cuda.max_memory_allocated() / 2**20)
