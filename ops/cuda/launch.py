@@ -56,7 +56,7 @@ ROWS = {
     "plain": (2048, 4, 0),
     "norm_backward": (2048, 4, 4),
     "sparse_norm_backward": (1024, 2, 6),
-    "route_sums": (512, 1, 0),
+    "route_sums": (1024, 1, 0),
     "merge": (1024, 4, 0),
     "merge_backward": (512, 1, 0),
 }

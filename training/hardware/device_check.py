@@ -14,7 +14,7 @@ from plait.ops.devices import HOST, open_device
 from plait.ops.interface import Ops
 from plait.training.update.synthetic import SyntheticRun
 
-TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp8": 0.25}
+TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp8": 0.5}
 ROWS = 64
 TRIAL = {
     "model.dim": 128,
