@@ -10,6 +10,7 @@ from plait.configs.loader import config_parser, given
 from plait.configs.schema import Config
 from plait.ops.cuda import gpu, launch
 from plait.ops.devices import open_device
+from plait.training.hardware.devices import for_training
 from plait.training.update.synthetic import SyntheticRun
 
 STEPS = 5
@@ -18,7 +19,7 @@ STEPS = 5
 def kernel_times(flags: list[str]) -> Counter[str]:
     """Milliseconds in a step."""
     config = Config.of(given(config_parser("profile", "").parse_args(flags)))
-    run = SyntheticRun(open_device("cuda"), config, config.data.vocab_size)
+    run = SyntheticRun(for_training(open_device("cuda", config.precision), config), config, config.data.vocab_size)
     run.step(), run.step()
     with profile(activities=[ProfilerActivity.CUDA]) as recording:
         for _ in range(STEPS):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif("cuda" not in DEVICES, reason="needs PLAIT_TEST_
 
 E4M3, E5M2 = 0.027, 0.054  # the relative root mean square of rounding normal values to 3 and to 2 bits
 FORWARD, BACKWARD = 1.2 * np.hypot(E4M3, E4M3), 1.2 * np.hypot(E4M3, E5M2)
+HEADS_OF_128 = {"dim": 256, "heads": 2, "hidden": 512, "seq_len": 272, "qk_norm": True}
 WIDTHS = [(128, 256), (256, 512), (288, 768), (320, 640), (512, 1376), (768, 2048), (1024, 2736)]
 EVEN = {"dim": 64, "heads": 4, "head_size": 16, "hidden": 40, "seq_len": 16}
 
@@ -83,7 +84,7 @@ def gradients(rig, config, shake=0.0):
 
     (log_p,) = rig.ops.capture(training_pass)(*batch)
     expected_log_p, expected = whole.expected_backward(values, config, *batch)
-    rig.close(log_p, expected_log_p)
+    rig.close(log_p, expected_log_p, tolerance=shake or None)
     errors = {name: shake * parameter.projection for name, parameter in weights.table.items()}
     shaken = {name: w * rig.normal(*w.shape, scale=errors[name], mean=1) for name, w in values.items()}
     found = {name: weights.read(name, "gradient") for name in weights}
@@ -100,7 +101,7 @@ def test_a_model_whose_residual_is_bf16(name):
 @pytest.mark.parametrize("name, changes", [
     *[(name, EVEN) for name in ("plain", "qwen", "gemma", "everything")],
     ("plain", EVEN | {"head_size": 12}),
-    *[("wide", {"seq_len": 528}), ("gemma", {"dim": 256, "heads": 2, "hidden": 512, "seq_len": 272})] * LARGE,
+    *[("wide", {"seq_len": 528}), ("plain", HEADS_OF_128)] * LARGE,
 ])  # fmt: skip
 def test_a_model_in_fp8(rig, name, changes):
     """How far one product's error carries depends on the model. So the reference is run with such errors too."""

@@ -50,9 +50,10 @@ BETAS = (0.9, 0.99)
 WARMUP_SHARE = 0.02
 
 # Data that is seen many times calls for dropout, and for a weight decay that forgets within an epoch or two.
-FRESH_EPOCHS = 7
-DROPOUT_PER_DOUBLING = 0.07
-MEMORY_EPOCHS = 1.5  # beyond the fresh epochs it shortens as their root
+FRESH_EPOCHS = 15
+DROPOUT_PER_DOUBLING = 0.11
+MEMORY_EPOCHS = 1.5
+MEMORY_LEFT_PER_DOUBLING = 0.584
 SHORTEST_MEMORY = 25  # steps
 LEAST_WEIGHT_DECAY = 0.1
 MOST_EPOCHS = 60  # even so, the held-out loss gains nothing from more
@@ -104,7 +105,7 @@ def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
 
     config = Config.of(chosen, given)
     doublings = max(0.0, math.log2(tokens / distinct / FRESH_EPOCHS))
-    remembered = MEMORY_EPOCHS * distinct * min(1.0, FRESH_EPOCHS * distinct / tokens) ** 0.5  # tokens
+    remembered = MEMORY_EPOCHS * distinct * MEMORY_LEFT_PER_DOUBLING**doublings  # tokens
     memory = max(remembered / step_tokens(config), SHORTEST_MEMORY)  # in steps, which is 1 / (lr·decay)
     chosen["model.dropout"] = round(DROPOUT_PER_DOUBLING * doublings, 2)
     chosen["optim.weight_decay"] = round(max(1 / (memory * (config.optim.lr or 1)), LEAST_WEIGHT_DECAY), 2)
