@@ -63,7 +63,8 @@ class ModelConfig(Section):
     head_size: Count | None = key(None, "the channels of one head, an even number (default: dim / heads)")
     kv_heads: Count = key(lambda above: above["heads"], "key/value heads; fewer give GQA (default: heads)")
     hidden: Count = key(
-        lambda above: 32 * -(-above["dim"] // 12), "the feed-forward width (default: 8/3 dim, up to a multiple of 32; 2 dim if plait chooses the shape)"
+        lambda above: 32 * -(-above["dim"] // 12),
+        "the feed-forward width (default: 8/3 dim, up to a multiple of 32; 2 dim if plait chooses the shape)",
     )
     seq_len: Count = key(256, f"the training window, in tokens {CHOSEN}")
     context: Count = key(
@@ -75,7 +76,9 @@ class ModelConfig(Section):
     rope_theta: Positive = key(10000.0, "the base of the rotary angles; 1e6 if plait chooses the shape")
     norm_eps: Positive = key(1e-5, "added to the mean square in RMSNorm")
     qkv_bias: bool = key(False, "add a bias to the queries, keys and values, as Qwen2 does")
-    qk_norm: bool = key(False, "apply RMSNorm to each head's queries and keys, as Qwen3 does; on if plait chooses the shape")
+    qk_norm: bool = key(
+        False, "apply RMSNorm to each head's queries and keys, as Qwen3 does; on if plait chooses the shape"
+    )
     post_norm: bool = key(False, "apply RMSNorm to each sublayer's output too, as Gemma 3 does")
     embedding_scale: Positive = key(1.0, "multiplies the embedding")
     score_scale: Positive | None = key(None, "multiplies the attention scores (default: 1 / √head_size)")

@@ -52,9 +52,11 @@ WARMUP_SHARE = 0.02
 # Data that is seen many times calls for dropout, and for a weight decay that forgets within an epoch or two.
 FRESH_EPOCHS = 15
 DROPOUT_PER_DOUBLING = 0.11
+FULL_DROPOUT_WIDTH = 192  # a narrower model has fewer channels to spare, and drops less in proportion
 MEMORY_EPOCHS = 1.5
 MEMORY_LEFT_PER_DOUBLING = 0.584
-SHORTEST_MEMORY = 25  # steps
+SHORTEST_MEMORY_SHARE = 0.018  # of the steps
+SHORTEST_MEMORY_RANGE = (25, 40)
 LEAST_WEIGHT_DECAY = 0.1
 MOST_EPOCHS = 60  # even so, the held-out loss gains nothing from more
 
@@ -106,8 +108,9 @@ def choose(given: Values, distinct: int, rows: int, flops: float) -> Values:
     config = Config.of(chosen, given)
     doublings = max(0.0, math.log2(tokens / distinct / FRESH_EPOCHS))
     remembered = MEMORY_EPOCHS * distinct * MEMORY_LEFT_PER_DOUBLING**doublings  # tokens
-    memory = max(remembered / step_tokens(config), SHORTEST_MEMORY)  # in steps, which is 1 / (lr·decay)
-    chosen["model.dropout"] = round(DROPOUT_PER_DOUBLING * doublings, 2)
+    shortest = clamp(SHORTEST_MEMORY_SHARE * tokens / step_tokens(config), *SHORTEST_MEMORY_RANGE)
+    memory = max(remembered / step_tokens(config), shortest)  # in steps, which is 1 / (lr·decay)
+    chosen["model.dropout"] = round(DROPOUT_PER_DOUBLING * doublings * min(1, config.model.dim / FULL_DROPOUT_WIDTH), 2)
     chosen["optim.weight_decay"] = round(max(1 / (memory * (config.optim.lr or 1)), LEAST_WEIGHT_DECAY), 2)
     chosen["optim.warmup"] = math.ceil(WARMUP_SHARE * tokens / step_tokens(config))
     return {name: value for name, value in chosen.items() if name not in given}
