@@ -85,7 +85,7 @@ def test_mistakes_raise_user_errors(run, tmp_path):
         ("init", lambda: plait.train(model="owner/name")),
         ("diverged", lambda: train_tiny(tmp_path, optim={"lr": 1e20})),
         ("absent", lambda: plait.load(tmp_path / "absent")),
-        ("precision", lambda: plait.load(run, precision="fp8")),
+        ("precision", lambda: plait.load(run, precision="fp4")),
         ("Did you mean tokens", lambda: model.generate(token=5)),
         ("list of messages", lambda: model.chat(["you"])),
         ("context holds 128", lambda: model.chat("you " * 50)),
