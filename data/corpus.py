@@ -177,7 +177,9 @@ def _prepared(
         tokenizer, said = prompting.as_trained(tokenizer, source.surveys[0].survey, source.config)
         notes += said
     if vocabulary.dropped:
-        notes.append(f"Kept {len(vocabulary.kept):,} of the tokenizer's {vocabulary.size:,} ids; the rest share a row")
+        notes.append(
+            f"Kept {len(vocabulary.kept):,} of the tokenizer's {vocabulary.size:,} ids; the data lacks the rest"
+        )
     tokenizer = replace(tokenizer, start=_start(data, known is not None))
     return Corpus(tokenizer, vocabulary, data.train, data.held_out or None, data.fingerprint, notes, source.entries())
 

@@ -26,7 +26,7 @@ def nearest(model: ModelConfig, families: Iterable[Family]) -> tuple[Family, lis
         ((family, differences(model, read_model(write_model(model, family)))) for family in candidates),
         key=lambda pair: len(pair[1]),
     )
-    found = [f"{difference} in the nearest model_type that it has, {family.model_type}" for difference in differing]
+    found = [f"{difference} in {family.model_type}, the nearest architecture that it has" for difference in differing]
     return family, found or strange_tensors(model)
 
 

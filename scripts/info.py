@@ -5,6 +5,7 @@ import platform
 from plait import __version__
 from plait.configs.flags import Parser
 from plait.configs.loader import presets, summary
+from plait.configs.schema import Config
 
 
 def main(argv: list[str]) -> None:
@@ -16,7 +17,8 @@ def main(argv: list[str]) -> None:
     print(f"plait {__version__}, Python {platform.python_version()}, {platform.system()} on {platform.machine()}")
     host = open_device(HOST)
     memory = f"{host.free_memory() / 2**30:.1f} GiB free"
-    table("Devices", {HOST: f"{host.describe()}; {memory}; precision auto is {host.precision}"} | gpu_report())
+    auto = host.precision + ", and int8 in most training" * host.eight_bits_pay(Config().model.dim, 1, False)
+    table("Devices", {HOST: f"{host.describe()}; {memory}; precision auto is {auto}"} | gpu_report())
     table("Presets", {name: summary(name) for name in presets()})
 
 

@@ -13,6 +13,7 @@ from plait.configs.terminal import printable, say, show
 
 UNINTERESTING = {"out", "train.replans", "train.log_every", "train.eval_every", "train.save_every"}
 FOLLOW_THE_CLOCK = {"train.steps", "optim.warmup"}  # in a timed run, so its seeds differ in these too
+OF_THE_TOKENIZER = ("data.tokenizer", "data.vocab_size", "init")
 SAME_TIME = 0.1
 RESULTS = {
     "steps taken": ",.0f",
@@ -54,6 +55,12 @@ def by_seed(runs: list[Logged]) -> list[list[Logged]]:
         else:
             groups.append([run])
     return groups
+
+
+def compares_per_byte(runs: list[Logged]) -> bool:
+    """Losses per token say nothing between tokenizers."""
+    tokenizers = {tuple(map(run.keys.get, OF_THE_TOKENIZER)) for run in runs}
+    return len(tokenizers) > 1 and all(run.best.get("val_bits_per_byte") for run in runs)
 
 
 def table(groups: list[list[Logged]]) -> str:
@@ -100,7 +107,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--out is {out}, but the picture is a PNG. Give a name that ends in .png.")
 
     from plait.formats.atomic import replacing
-    from plait.training.recording.chart import loss_chart
+    from plait.training.recording.chart import PER_BYTE, PER_TOKEN, loss_chart
     from plait.training.recording.folder import CONFIG, find_run, lowest, read_metrics
 
     metrics = {folder: read_metrics(folder) for folder in map(find_run, arguments.runs)}
@@ -108,5 +115,5 @@ def main(argv: list[str]) -> None:
     show(table(groups := by_seed(runs)))
     curves = {printable(label(group)): [run.lines for run in group] for group in groups}
     with replacing(out) as file:
-        file.write(loss_chart(curves, ["step", "seconds"]))
+        file.write(loss_chart(curves, ["step", "seconds"], PER_BYTE if compares_per_byte(runs) else PER_TOKEN))
     say(f"Drew {out}.")

@@ -8,6 +8,7 @@ import yaml
 from PIL import Image
 from safetensors.numpy import load_file
 
+from plait.scripts.plot import Logged, compares_per_byte
 from plait.training.recording.summary import outcome
 from tests.cli import run_plait
 from tests.training.runs import MACHINE, assert_same_run, metrics, prose, series, tiny, untimed
@@ -131,6 +132,15 @@ def test_overfitting_is_remarked_on():
 
     assert "overfit: that loss was lowest at step 2" in outcome(lines(3.0, 2.0, 2.1))
     assert "overfit" not in outcome(lines(3.0, 2.0, 2.001))
+
+
+def test_plot_compares_runs_with_other_tokenizers_per_byte():
+    def runs(*tokenizers, best=None):
+        return [Logged("", {"data.tokenizer": each}, [], best or {"val_bits_per_byte": 2.0}) for each in tokenizers]
+
+    assert compares_per_byte(runs("bpe", "char"))
+    assert not compares_per_byte(runs("bpe", "bpe"))
+    assert not compares_per_byte(runs("bpe", "char", best={"loss": 1.0})), "nothing was held out"
 
 
 def test_plot_compares_thirty_runs_and_averages_their_seeds(trained, plait, tmp_path):

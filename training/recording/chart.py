@@ -20,23 +20,35 @@ POINTS = 400  # at most, on a curve; more are averaged
 EARLY = 0.03  # the share of the training curve, at its steep start, that may leave the picture
 
 
+class Unit(NamedTuple):
+    title: str
+    held_out: str  # the metrics that have it
+    training: str = ""
+
+
+PER_TOKEN = Unit(
+    "loss, in nats per token: held-out (solid, with a ring at its best) and training (faint)", "val_loss", "loss"
+)
+PER_BYTE = Unit("held-out loss, in bits per byte, with a ring at its best", "val_bits_per_byte")
+
+
 class Curve(NamedTuple):
     number: int  # in the legend, from 1
     held_out: bool
     points: np.ndarray  # [count, 4]: the place, the mean and standard deviation over the seeds, and the step
 
 
-def loss_chart(settings: Mapping[str, Sequence[Sequence[Line]]], axes: Sequence[str]) -> bytes:
+def loss_chart(settings: Mapping[str, Sequence[Sequence[Line]]], axes: Sequence[str], unit: Unit = PER_TOKEN) -> bytes:
     """For each named setting, the metrics of its seeds. One panel for each of `axes` (`step` or `seconds`)."""
     columns = math.ceil(len(settings) / KEY_ROWS) * (len(settings) > 1)
     picture = Image.new("RGB", (WIDTH * len(axes) + KEY_WIDTH * columns, HEIGHT), "white")
     for place, axis in enumerate(axes):
         curves = []
         for number, seeds in enumerate(settings.values(), 1):
-            training, held_out = (averaged(seeds, axis, key) for key in ("loss", "val_loss"))
+            training, held_out = (averaged(seeds, axis, key) for key in (unit.training, unit.held_out))
             curves += [Curve(number, False, training)] * (len(settings) <= FEW or not len(held_out))
             curves += [Curve(number, True, held_out)]
-        drawn = panel([curve for curve in curves if len(curve.points)], axis, numbered=len(settings) > 1)
+        drawn = panel([curve for curve in curves if len(curve.points)], axis, unit.title, numbered=len(settings) > 1)
         picture.paste(drawn, (place * WIDTH, 0))
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(22)
     for index, name in enumerate(settings if columns else ()):
@@ -77,7 +89,7 @@ def ticks(low: float, high: float) -> np.ndarray:
     return np.arange(first, max(math.ceil(high / gap), first + 1) + 1) * gap
 
 
-def panel(curves: Sequence[Curve], axis: str, numbered: bool) -> Image.Image:
+def panel(curves: Sequence[Curve], axis: str, title: str, numbered: bool) -> Image.Image:
     picture = Image.new("RGB", (WIDTH, HEIGHT), "white")
     draw, font = ImageDraw.Draw(picture, "RGBA"), ImageFont.load_default(22)
     shown = np.concatenate([curve.points[int(EARLY * len(curve.points)) :] for curve in curves] or [np.zeros((1, 3))])
@@ -111,7 +123,6 @@ def panel(curves: Sequence[Curve], axis: str, numbered: bool) -> Image.Image:
             draw.ellipse(square_round(best, 13), "white" if numbered else None, colour(number), width=3)
             draw.text(pixel(*best[:2]), str(number) * numbered, "black", ImageFont.load_default(15), anchor="mm")
     draw.rectangle((LEFT - 3, 0, WIDTH, TOP - 14), "white")  # hides the steep start
-    title = "loss, in nats per token: held-out (solid, with a ring at its best) and training (faint)"
     draw.text((LEFT, TOP - 24), title, "black", font, anchor="ls")
     draw.text(((LEFT + RIGHT) / 2, BOTTOM + 52), axis, "black", font, anchor="ma")
     return picture
