@@ -101,7 +101,7 @@ def addresses(names: Sequence[str], cores: int) -> list[int]:
         if is_watched():
             say("Compiling kernels for this processor. They are kept for next time.")
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        with ExitStack() as waiting:
+        with ExitStack() as waiting, suppress(OSError):  # an embedded Python cannot start itself
             for share in (missing[first::count] for first in range(count)):
                 command = [sys.executable, "-P", "-m", __name__, *share]
                 waiting.enter_context(subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL))

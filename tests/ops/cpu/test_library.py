@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from plait.ops.cpu import library
 from tests.cli import ROOT, environment
 
 MEAN = """
@@ -50,3 +51,10 @@ def test_only_an_edit_or_a_damaged_file_compiles_again(tmp_path, mean_and_compil
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, mean_and_compiled):
     (tmp_path / "file").touch()
     assert mean_and_compiled(cache="file") == ["1.0", "True"]
+
+
+def test_a_python_that_cannot_start_itself_compiles_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
+    monkeypatch.setattr(library, "folder", lambda: tmp_path)
+    monkeypatch.setattr(library, "address", len)
+    assert library.addresses(["k" * size for size in range(12)], cores=2) == list(range(12))
